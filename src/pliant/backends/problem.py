@@ -1,0 +1,88 @@
+"""What a back end is given, and what it returns."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..compiler.program import Mods
+from ..compiler.tape import Trace
+from ..sparsity.tile_map import TileMap
+
+
+class Problem(NamedTuple):
+    """One validated call. The tensors have any strides, and share one dtype and device.
+
+    Attributes:
+        query: `[B, Hq, Lq, D]`.
+        key: `[B or 1, Hkv, Lkv, D]`, where `Hkv` divides `Hq`.
+        value: `[B or 1, Hkv, Lkv, Dv]`.
+        mods: safe to evaluate at the positions of this call, and not in lanes past its ends.
+        trace: what `mods` was compiled from, to explain a failure.
+        tiles: None if every block is full.
+        options: the caller's `kernel_options`.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale: float
+    mods: Mods
+    trace: Trace
+    tiles: TileMap | None
+    wants_max: bool
+    options: Mapping[str, Any]
+
+
+class Outputs(NamedTuple):
+    """A row that sees nothing has output 0, and `-inf` for both statistics. A poisoned row has NaN."""
+
+    out: Tensor  # [B, Hq, Lq, Dv], in the query's dimension order
+    lse: Tensor  # [B, Hq, Lq], contiguous, natural log, of `score_type`
+    max_scores: Tensor | None  # like `lse`, if wanted
+
+
+class Upstream(NamedTuple):
+    """What the backward pass starts from."""
+
+    out: Tensor
+    lse: Tensor
+    grad_out: Tensor
+    grad_lse: Tensor | None
+    trained: tuple[int, ...]  # the slots of the captures that need a gradient
+
+
+class Gradients(NamedTuple):
+    """Each has the shape and dtype of its input, and the first three have its dimension order."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    captures: tuple[Tensor, ...]  # one for each trained slot
+
+
+class Backend(Protocol):
+    """A module with these names. Only `reference` is given a problem with an empty dimension."""
+
+    NAME: str
+
+    def unsupported(self, problem: Problem) -> str | None:
+        """Why it cannot run the problem, as a clause."""
+
+    def forward(self, problem: Problem) -> Outputs: ...
+
+    def backward(self, problem: Problem, upstream: Upstream) -> Gradients: ...
+
+
+def score_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def empty_in_order_of(like: Tensor, width: int) -> Tensor:
+    """A dense tensor with the dimension order of `like`, and its shape but for the last dimension."""
+    if width == like.shape[-1]:
+        return torch.empty_like(like)
+    strides = torch.empty_like(like, device="meta").stride()
+    order = sorted(range(like.dim()), key=lambda dimension: -strides[dimension])
+    return torch.empty_permuted((*like.shape[:-1], width), order, dtype=like.dtype, device=like.device)

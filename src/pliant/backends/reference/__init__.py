@@ -1,0 +1,12 @@
+"""Attention in tiles of plain PyTorch, in linear memory, for any device and dtype."""
+
+from ..problem import Problem
+from .passes import backward, forward
+
+__all__ = ["NAME", "backward", "forward", "unsupported"]
+
+NAME = "reference"
+
+
+def unsupported(problem: Problem) -> str | None:
+    return None

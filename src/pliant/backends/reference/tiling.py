@@ -1,0 +1,87 @@
+"""Cuts the score matrix into tiles that span every batch entry and head, and skips those that a mask hides."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...compiler.graph import INDEX_NAMES
+from ...sparsity.tile_map import TileMap, unpack_planes
+from ..problem import score_type
+
+_SCORES_AT_ONCE = 2**21
+_SIDES = 16, 256  # the shortest and longest side of a square tile
+
+
+class Tile(NamedTuple):
+    """All the tensors broadcast to `[B, Hq, queries, keys]`."""
+
+    keys: slice
+    positions: tuple[Tensor, ...]
+    live: Tensor
+    full: Tensor
+
+    @property
+    def partial(self) -> Tensor:
+        return self.live & ~self.full
+
+    @property
+    def broken(self) -> Tensor:
+        return self.full & ~self.live
+
+    def inputs(self, score: Tensor) -> dict[str, Tensor]:
+        return dict(zip(INDEX_NAMES, self.positions, strict=True), score=score)
+
+
+class Tiling:
+    def __init__(self, query: Tensor, key: Tensor, tiles: TileMap | None) -> None:
+        self.tiles, self.device, self.dtype = tiles, query.device, score_type(query.dtype)
+        self.batch, self.heads, self.q_len, _ = query.shape
+        self.kv_heads, self.kv_len = key.shape[1:3]
+        per_head = _SCORES_AT_ONCE // max(1, self.batch * self.heads)
+        self.height = min(max(2 ** (math.isqrt(per_head).bit_length() - 1), _SIDES[0]), _SIDES[1])
+        self.width = self.height * max(1, self.height // max(1, self.q_len))
+        self.may_read_mask = self.device.type != "meta" and not (
+            query.is_cuda and torch.cuda.is_current_stream_capturing()
+        )
+
+    def rows(self) -> list[slice]:
+        return _slices(self.q_len if self.batch * self.heads else 0, self.height)
+
+    def tiles_of(self, queries: slice) -> Iterator[Tile]:
+        b, h, q = self._axis(0, self.batch, 3), self._axis(0, self.heads, 2), self._axis(queries.start, queries.stop, 1)
+        if self.tiles is None:
+            everywhere = torch.ones((), dtype=torch.bool, device=self.device)
+            for keys in _slices(self.kv_len, self.width):
+                yield Tile(keys, (b, h, q, self._axis(keys.start, keys.stop, 0)), everywhere, everywhere)
+            return
+        q_size, kv_size = self.tiles.block_size
+        first_row = queries.start // q_size
+        live, full = unpack_planes(
+            self.tiles.planes[:, :, first_row : (queries.stop - 1) // q_size + 1], self.tiles.grid[1]
+        )
+        in_use = (live | full).flatten(0, 2).any(0).tolist() if self.may_read_mask else [True] * live.shape[-1]
+        for keys in _slices(self.kv_len, self.width):
+            if any(in_use[keys.start // kv_size : (keys.stop - 1) // kv_size + 1]):
+                kv = self._axis(keys.start, keys.stop, 0)
+                row, column = q // q_size - first_row, kv // kv_size
+                yield Tile(keys, (b, h, q, kv), live[:, :, row, column], full[:, :, row, column])
+
+    def grouped(self, per_query_head: Tensor) -> Tensor:
+        """From `[B, Hq, rows, n]` to `[B, Hkv, group * rows, n]`, which multiplies with keys or values as they are."""
+        _, _, rows, n = per_query_head.shape
+        return per_query_head.to(self.dtype).reshape(self.batch, self.kv_heads, self.heads // self.kv_heads * rows, n)
+
+    def product(self, per_query_head: Tensor, per_kv_head: Tensor) -> Tensor:
+        """`[B, Hq, rows, n] @ [B or 1, Hkv, n, m]`."""
+        result = self.grouped(per_query_head) @ per_kv_head.to(self.dtype)
+        return result.view(*per_query_head.shape[:3], per_kv_head.shape[3])
+
+    def _axis(self, start: int, stop: int, trailing: int) -> Tensor:
+        return torch.arange(start, stop, device=self.device).view(-1, *[1] * trailing)
+
+
+def _slices(length: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]

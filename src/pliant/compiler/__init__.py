@@ -1,0 +1,1 @@
+"""Turns mods into typed expression graphs, analyses those, and renders them for the back ends."""

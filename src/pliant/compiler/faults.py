@@ -1,0 +1,38 @@
+"""Explains poison: which index or divisor of which line failed."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from .graph import INDEX_NAMES, const
+from .lower import Check, lower
+from .render_torch import Evaluator
+from .tape import NUMBER_TYPES, Trace
+
+
+def raise_if_poisoned(trace: Trace, inputs: Mapping[str, Tensor], masked: Tensor, scored: Tensor) -> None:
+    """Raises `IndexError` if the mask fails at a position in `masked`, or the score at one in `scored`."""
+    device = masked.device
+    evaluate = Evaluator(inputs, [capture.to(device) for capture in trace.captures], (), device)
+    numbers = [const(value, NUMBER_TYPES[type(value)]) for value in trace.numbers]
+    for blame in range(len(lower(trace.entries, numbers).checks)):
+        lowered = lower(trace.entries, numbers, blame=blame)
+        failed = (evaluate(lowered.mask_poisoned) & masked) | (evaluate(lowered.score_poisoned) & scored)
+        if failed.any():
+            check = lowered.checks[blame]
+            failed, *fields = torch.broadcast_tensors(failed, evaluate(check.operand), *map(inputs.get, INDEX_NAMES))
+            first = tuple(failed.nonzero()[0].tolist())
+            operand, *position = (int(field[first]) for field in fields)
+            raise IndexError(_describe(trace, check, operand, position))
+
+
+def _describe(trace: Trace, check: Check, operand: int, position: list[int]) -> str:
+    if check.size is None:
+        what = "an integer is divided by zero"
+    else:
+        slot, dimension = check.size.value
+        shape = tuple(trace.captures[slot].shape)
+        what = f"index {operand} is out of range for dimension {dimension} of a captured tensor of shape {shape}"
+    where = ", ".join(f"{axis}={index}" for axis, index in zip(INDEX_NAMES, position, strict=True))
+    return f"{what}, at the visible position {where}, in {trace.sites.get(check.place, 'a mod')}"

@@ -1,0 +1,141 @@
+"""Renders graphs as C++ functions, for CUDA and for the host alike.
+
+The text holds nothing of the user's but numbers. It expects `mod_support.h`, and the target's namespaces `exact`
+and `fast`, to have been included.
+"""
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .graph import PROVEN, Axis, Node, Number, cast, const, walk
+from .ops import OPS
+from .program import Layout
+from .simplify import simplified
+
+SUPPORT_HEADER = Path(__file__).with_name("mod_support.h")
+CUDA_HEADERS = SUPPORT_HEADER, SUPPORT_HEADER.with_suffix(".cuh")
+POSITION_ARGUMENTS = "int b, int h, int q, int kv, int diagonal"
+C_TYPES = {
+    torch.bool: "bool",
+    torch.uint8: "unsigned char",
+    torch.int8: "signed char",
+    torch.int16: "short",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+}
+
+
+def render_captures(layouts: Sequence[Layout], parameter_types: Sequence[torch.dtype]) -> str:
+    """The struct that `pack_captures` fills. Every field has eight bytes."""
+    fields = []
+    for slot, layout in enumerate(layouts):
+        geometry = f" i64 size{slot}[{layout.rank}], stride{slot}[{layout.rank}];" if layout.rank else ""
+        fields.append(f"const {C_TYPES[layout.dtype]}* data{slot};{geometry}")
+    fields += [f"{'double' if t.is_floating_point else 'i64'} parameter{i};" for i, t in enumerate(parameter_types)]
+    return "struct Captures {\n" + "".join(f"  {field}\n" for field in fields or ["i64 unused;"]) + "};\n"
+
+
+def pack_captures(captures: Sequence[Tensor], parameters: Sequence[Number]) -> bytes:
+    words: list[int] = []
+    for capture in captures:
+        words += (capture.data_ptr(), *capture.shape, *capture.stride())
+    kinds = "".join(["d" if type(value) is float else "q" for value in parameters])
+    return struct.pack(f"{len(words)}q{kinds}", *words, *parameters) or bytes(8)
+
+
+def element_offset(load: Node, layout: Layout) -> Node:
+    """Where in its capture's memory a load reads."""
+    dtype = torch.int64 if layout.wide else torch.int32
+    offset = const(0, dtype)
+    for dimension, index in enumerate(load.args):
+        step = simplified(cast(index, dtype))
+        if not (layout.unit_stride and dimension == layout.rank - 1):
+            stride = cast(Node("stride", torch.int64, value=(load.value[0], dimension)), dtype)
+            step = Node("mul", dtype, (step, stride), PROVEN)
+        offset = Node("add", dtype, (offset, step), PROVEN) if dimension else step
+    return offset
+
+
+def dense_offset(load: Node, layout: Layout) -> Node:
+    """Where the element that a load reads lies in a contiguous tensor of the capture's shape, such as its gradient."""
+    dtype = torch.int64 if layout.wide else torch.int32
+    offset = const(0, dtype)
+    for dimension, index in enumerate(load.args):
+        size = cast(Node("size", torch.int64, value=(load.value[0], dimension)), dtype)
+        rows = Node("mul", dtype, (offset, size), PROVEN)
+        offset = simplified(Node("add", dtype, (rows, simplified(cast(index, dtype))), PROVEN))
+    return offset
+
+
+def render_function(name: str, arguments: str, result: Node, layouts: Sequence[Layout]) -> str:
+    """A function of `const Captures& c` and `arguments`, which must declare each input that `result` reads."""
+    body = _Body(layouts)
+    returned = body.emit(result)
+    head = f"MOD_FUNCTION {C_TYPES[result.dtype]} {name}(const Captures& c, {arguments})"
+    return f"{head} {{\n{''.join(body.lines)}  return {returned};\n}}\n"
+
+
+def render_constants(constants: Mapping[str, int]) -> str:
+    return "".join(f"constexpr int {name} = {int(value)};\n" for name, value in constants.items())
+
+
+def _literal(value: Number, dtype: torch.dtype) -> str:
+    if dtype == torch.bool:
+        return "true" if value else "false"
+    if not dtype.is_floating_point:
+        digits = f"{value}" if abs(value) < 2**31 else f"{int(value) % 2**64}ull"
+    elif math.isfinite(value):
+        digits = repr(value)
+    else:
+        digits = "not_a_number()" if math.isnan(value) else "infinity()" if value > 0 else "-infinity()"
+    return f"{C_TYPES[dtype]}({digits})"
+
+
+class _Body:
+    def __init__(self, layouts: Sequence[Layout]) -> None:
+        self.layouts = layouts
+        self.lines: list[str] = []
+        self.names: dict[Node, str] = {}
+
+    def emit(self, root: Node) -> str:
+        for node in walk(root):
+            if node not in self.names:
+                self.names[node] = self._define(node)
+        return self.names[root]
+
+    def _define(self, node: Node) -> str:
+        if node.op == "const":
+            return _literal(node.value, node.dtype)
+        expression = self._expression(node, [self.names[arg] for arg in node.args])
+        name = f"v{len(self.lines)}"
+        self.lines.append(f"  const {C_TYPES[node.dtype]} {name} = {expression};\n")
+        return name
+
+    def _expression(self, node: Node, args: list[str]) -> str:
+        match node.op:
+            case "input":
+                return node.value
+            case "parameter":
+                return f"c.parameter{node.value}"
+            case "size" | "stride":
+                return f"c.{node.op}{node.value[0]}[{node.value[1]}]"
+            case "load":
+                slot = node.value[0]
+                return f"fetch(c.data{slot} + {self.emit(element_offset(node, self.layouts[slot]))})"
+            case "cast":
+                return f"{C_TYPES[node.dtype]}({args[0]})"
+            case "fit":
+                return f"fit<{C_TYPES[node.value]}>({args[0]})"
+        op = OPS[node.op]
+        spelling = op.c_proven if node.value == PROVEN and op.c_proven else op.c
+        is_fast = node.dtype == torch.float32 and node.reads & (Axis.SCORE | Axis.GRAD)
+        return spelling.format(*args, math="fast" if is_fast else "exact")

@@ -1,0 +1,283 @@
+"""What a mod runs on in place of tensors. `vocabulary` gives these classes their operators and methods."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ..errors import ModError
+from .graph import COMPARISONS, DIVISIONS, is_integer
+from .tape import STORED_TYPES, Tape, current_site, operand_type, untraceable
+
+MAX_PATHS = 64
+MAX_UNROLLED = 256  # elements in one reduction
+
+
+class Traced:
+    """The manners that scalars and vectors share with tensors."""
+
+    __slots__ = ("tape",)
+    tape: Tape
+    shape: torch.Size
+    dtype: Any
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        """Makes torch accept these as tensors. The tracer's mode answers first, so it has ended if this runs."""
+        raise ModError(f"a value from inside a mod was used after the mod returned, at {current_site()}")
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and hasattr(Tensor, name):
+            raise untraceable(f"`.{name}`")
+        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+
+    @property
+    def device(self) -> torch.device:
+        return self.tape.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def item(self) -> NoReturn:
+        raise ModError(
+            f"a mod asks for an index or a score as a Python number at {current_site()}. It stands for every position "
+            "at once: use tensor operations on it, index a tensor with it, or choose with torch.where."
+        )
+
+    tolist = __int__ = __float__ = __index__ = item
+
+
+class Symbol(Traced):
+    """One value at each position: the result of the entry at `place` on the tape."""
+
+    __slots__ = ("dtype", "place")
+    shape = torch.Size()
+
+    def __init__(self, tape: Tape, place: int, dtype: Any) -> None:
+        self.tape, self.place, self.dtype = tape, place, dtype
+
+    def __bool__(self) -> bool:
+        branches = self.tape.branches
+        asked = len(branches.conditions)
+        branches.conditions.append(truth(self).place)
+        if asked < len(branches.script):
+            return branches.script[asked]
+        branches.paths += 1
+        if branches.paths > MAX_PATHS:
+            raise ModError(
+                f"a mod branches on indices or scores along more than {MAX_PATHS} paths at {current_site()}. "
+                "Choose with torch.where, and give loops a fixed count."
+            )
+        return True
+
+    def at(self, index: Sequence[Any]) -> Symbol:
+        return self
+
+    def snapshot(self) -> Symbol:
+        """The present value, which a later `+=` will not change."""
+        return Symbol(self.tape, self.place, self.dtype)
+
+
+class Vector(Traced):
+    """A small tensor at each position, of which only the elements that are used get recorded."""
+
+    __slots__ = ("at", "shape")
+
+    def __init__(self, tape: Tape, shape: Sequence[int], at: Callable[[Sequence[Any]], Symbol]) -> None:
+        self.tape, self.shape, self.at = tape, torch.Size(shape), at
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.at([0] * self.ndim).dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Value]:
+        return (subscript(self, i) for i in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(only_element(self))
+
+    def snapshot(self) -> Vector:
+        return Vector(self.tape, self.shape, self.at)
+
+
+Value = Symbol | Vector
+
+
+def shaped(tape: Tape, shape: Sequence[int], at: Callable[[Sequence[Any]], Symbol]) -> Value:
+    return Vector(tape, shape, at) if shape else at(())
+
+
+def only_element(value: Value) -> Symbol:
+    if type(value) is Symbol:
+        return value
+    if value.numel() != 1:
+        raise ModError(f"a mod gives a tensor of shape {tuple(value.shape)} where one value is needed")
+    return value.at([0] * value.ndim)
+
+
+def lift(tape: Tape, value: Any) -> Value:
+    """Anything that a mod may use as an operand, as a traced value."""
+    kind = type(value)
+    if kind is Symbol or kind is Vector:
+        return value
+    if kind is int or kind is bool or kind is float:
+        return _lift_number(tape, value)
+    if isinstance(value, Tensor):
+        return _lift_tensor(tape, value)
+    if isinstance(value, numbers.Real):
+        return _lift_number(tape, int(value) if isinstance(value, numbers.Integral) else float(value))
+    raise untraceable(f"a {kind.__name__} as an operand")
+
+
+def _lift_number(tape: Tape, value: Any) -> Symbol:
+    kind = type(value)
+    if kind is float and value == 0 and math.copysign(1, value) < 0:  # as a key, it would pass for 0.0
+        return Symbol(tape, tape.record("neg", torch.float64, tape.number(0.0)), float)
+    if kind is int and not -(2**63) <= value < 2**63:
+        raise ModError(f"a mod uses {value}, which does not fit in int64, at {current_site()}")
+    return Symbol(tape, tape.number(value), kind)
+
+
+def _lift_tensor(tape: Tape, tensor: Tensor) -> Value:
+    shape = tensor.shape
+    if not shape and tape.device.type != "cpu" and tensor.is_cpu and not tensor.requires_grad:
+        return convert(_lift_number(tape, tensor.item()), tensor.dtype)  # as PyTorch's own kernels take it
+    return shaped(tape, shape, lambda index: load(tape, tensor, index))
+
+
+def load(tape: Tape, tensor: Tensor, index: Sequence[Any]) -> Symbol:
+    places = [i.place if type(i) is Symbol else tape.number(i) for i in index]
+    op, dtype = "load" if tensor.numel() else "load_empty", tensor.dtype
+    return Symbol(tape, tape.record_fallible(op, dtype, tape.slot(tensor), *places), dtype)
+
+
+def convert(x: Symbol, dtype: torch.dtype) -> Symbol:
+    if dtype not in STORED_TYPES:
+        raise untraceable(f"a conversion to {dtype}")
+    return Symbol(x.tape, x.place if x.dtype == dtype else x.tape.record("cast", dtype, x.place), dtype)
+
+
+def truth(x: Symbol) -> Symbol:
+    return x if x.dtype is torch.bool else convert(x, torch.bool)
+
+
+def primitive(op: str, a: Symbol, b: Symbol | None = None) -> Symbol:
+    tape = a.tape
+    if b is None:
+        dtype = operand_type(op, tape.default_float, a.dtype)
+        return Symbol(tape, tape.record(op, dtype, a.place), dtype)
+    dtype = operand_type(op, tape.default_float, a.dtype, b.dtype)
+    place = (tape.record_fallible if op in DIVISIONS else tape.record)(op, dtype, a.place, b.place)
+    return Symbol(tape, place, torch.bool if op in COMPARISONS else dtype)
+
+
+def choose(condition: Symbol, a: Symbol, b: Symbol) -> Symbol:
+    tape = condition.tape
+    dtype = operand_type("where", tape.default_float, a.dtype, b.dtype)
+    return Symbol(tape, tape.record("where", dtype, truth(condition).place, a.place, b.place), dtype)
+
+
+def elementwise(function: Callable[..., Symbol], tape: Tape, operands: Sequence[Any]) -> Value:
+    """Broadcasts a function of symbols over operands of any kind."""
+    values = [lift(tape, operand) for operand in operands]
+    if Vector not in map(type, values):
+        return function(*values)
+    values = [value.snapshot() for value in values]
+    rank = max(value.ndim for value in values)
+    padded = [(1,) * (rank - value.ndim) + tuple(value.shape) for value in values]
+    shape = [next((size for size in sizes if size != 1), 1) for sizes in zip(*padded, strict=True)]
+    if any(size not in (1, full) for sizes in padded for size, full in zip(sizes, shape, strict=True)):
+        raise ModError(f"a mod combines shapes {padded}, which do not broadcast, at {current_site()}")
+
+    def element(value: Value, index: Sequence[Any]) -> Symbol:
+        trailing = zip(index[rank - value.ndim :], value.shape, shape[rank - value.ndim :], strict=True)
+        return value.at([i if size == full else 0 for i, size, full in trailing])
+
+    return Vector(tape, shape, lambda index: function(*(element(value, index) for value in values)))
+
+
+def subscript(table: Value, key: Any) -> Value:
+    """`table[key]`, for integers, integer symbols, slices, `None` and `...`."""
+    table, parts = table.snapshot(), _spelled_out(key, table.ndim)
+    shape: list[int] = []
+    sources: list[Any] = []  # for each dimension of the table: its index, or (dimension of the result, its range)
+    for part in parts:
+        if part is None:
+            shape.append(1)
+        elif isinstance(part, slice):
+            kept = range(table.shape[len(sources)])[part]
+            sources.append((len(shape), kept))
+            shape.append(len(kept))
+        else:
+            sources.append(_as_index(table.tape, part))
+
+    def at(index: Sequence[Any]) -> Symbol:
+        pairs = zip(sources, table.shape, strict=True)
+        return table.at([_through(index[x[0]], x[1], size) if type(x) is tuple else x for x, size in pairs])
+
+    return shaped(table.tape, shape, at)
+
+
+def _spelled_out(key: Any, rank: int) -> list[Any]:
+    parts = list(key) if isinstance(key, tuple) else [key]
+    missing = rank - sum(part is not None and part is not ... for part in parts)
+    if missing < 0:
+        raise IndexError(f"too many indices for a tensor of {rank} dimensions at {current_site()}")
+    gap = next((i for i, part in enumerate(parts) if part is ...), len(parts))
+    return parts[:gap] + [slice(None)] * missing + parts[gap + 1 :]
+
+
+def _as_index(tape: Tape, part: Any) -> Symbol | int:
+    if type(part) is int:
+        return part
+    index = lift(tape, part)
+    if type(index) is not Symbol or index.dtype in (torch.bool, bool):
+        raise untraceable("indexing by a vector or a bool")
+    if index.dtype is not int and (index.dtype is float or not is_integer(index.dtype)):
+        raise IndexError(f"a mod indexes a tensor by a float at {current_site()}. Convert it with .long().")
+    return index.snapshot()
+
+
+def _through(index: Any, kept: range, size: int) -> Any:
+    """An index into a slice as an index into the whole."""
+    if kept == range(size):
+        return index
+    if type(index) is not int:
+        raise untraceable("indexing a slice by position")
+    return kept[index]
+
+
+def reduce(value: Value, dim: Any, keepdim: bool, combine: Callable[[list[Symbol]], Symbol]) -> Value:
+    value, rank = value.snapshot(), value.ndim
+    dims = range(rank) if dim is None or not rank else [d % rank for d in ([dim] if isinstance(dim, int) else dim)]
+    if not 0 < math.prod(value.shape[d] for d in dims) <= MAX_UNROLLED:
+        raise untraceable(f"a reduction over no elements or more than {MAX_UNROLLED}")
+    kept = [d for d in range(rank) if keepdim or d not in dims]
+
+    def at(index: Sequence[Any]) -> Symbol:
+        choices = [range(value.shape[d]) if d in dims else [index[kept.index(d)]] for d in range(rank)]
+        return combine([value.at(element) for element in itertools.product(*choices)])
+
+    return shaped(value.tape, [1 if d in dims else value.shape[d] for d in kept], at)

@@ -1,0 +1,125 @@
+"""The record of one run of the mods: cheap to write, and its entries are the key of everything compiled from it.
+
+An entry is `(op, dtype, *operands)`. `dtype` is what the op computes in, and operands are places of earlier entries.
+Four entries carry other things than places:
+
+    ("input", dtype, name)
+    ("number", dtype, place in `numbers`)
+    ("load", dtype, slot in `captures`, *indices)
+    ("load_empty", dtype, slot in `captures`, *indices)    from a capture that has no elements
+"""
+
+import functools
+import linecache
+import os
+import sys
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import UntraceableError
+from .graph import Number
+from .ops import OPS, Typing
+
+Entry = tuple[Any, ...]
+ValueType = torch.dtype | type  # a Python number has its Python type, and gives way to a tensor of its kind
+
+STORED_TYPES = frozenset(
+    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+    | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+)
+NUMBER_TYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_NOT_THE_USERS = os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep
+
+
+class Site(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        source = linecache.getline(self.file, self.line).strip()
+        return f"{self.file}:{self.line}" + (f": `{source}`" if source else "")
+
+
+def current_site() -> Site:
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def untraceable(what: str) -> UntraceableError:
+    return UntraceableError(f"{what} at {current_site()}")
+
+
+class Trace(NamedTuple):
+    """A finished tape. Its last two entries are the score and the mask."""
+
+    entries: tuple[Entry, ...]
+    numbers: tuple[Number, ...]
+    captures: tuple[Tensor, ...]
+    sites: dict[int, Site]  # of the entries that can fail
+
+
+class Tape:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.entries: list[Entry] = []
+        self.numbers: list[Number] = []
+        self.captures: list[Tensor] = []
+        self.sites: dict[int, Site] = {}
+        self.default_float = torch.get_default_dtype()
+        self.branches = Branches()
+
+    def record(self, *entry: Any) -> int:
+        self.entries.append(entry)
+        return len(self.entries) - 1
+
+    def record_fallible(self, *entry: Any) -> int:
+        self.sites[len(self.entries)] = current_site()
+        return self.record(*entry)
+
+    def number(self, value: Number) -> int:
+        self.numbers.append(value)
+        return self.record("number", NUMBER_TYPES[type(value)], len(self.numbers) - 1)
+
+    def slot(self, tensor: Tensor) -> int:
+        for slot, capture in enumerate(self.captures):
+            if capture is tensor:
+                return slot
+        if tensor.dtype not in STORED_TYPES or tensor.layout != torch.strided:
+            raise untraceable(f"a {tensor.layout} capture of {tensor.dtype}")
+        self.captures.append(tensor)
+        return len(self.captures) - 1
+
+    def finish(self) -> Trace:
+        return Trace(tuple(self.entries), tuple(self.numbers), tuple(self.captures), self.sites)
+
+
+class Branches:
+    """Answers a mod's `if`s during one run: as scripted while the script lasts, and then with yes."""
+
+    def __init__(self, script: tuple[bool, ...] = ()) -> None:
+        self.script = script
+        self.conditions: list[int] = []
+        self.paths = 1
+
+
+@functools.cache
+def operand_type(op: str, default_float: torch.dtype, *types: ValueType) -> torch.dtype:
+    """The type that PyTorch computes `op` in, for 0-d tensors and Python numbers."""
+    tensors = [dtype for dtype in types if isinstance(dtype, torch.dtype)]
+    dtype = functools.reduce(torch.promote_types, tensors, torch.bool)
+    typing = OPS[op].typing
+    if not dtype.is_floating_point:
+        if float in types or typing is Typing.FLOAT:
+            dtype = default_float
+        elif typing is Typing.COMPARE or (int in types and dtype == torch.bool):
+            dtype = torch.int64
+    if typing is Typing.BITS and dtype.is_floating_point:
+        raise TypeError(f"`{op}` needs integers or bools, and got {dtype}")
+    return dtype

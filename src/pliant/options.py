@@ -1,0 +1,42 @@
+"""The records that `flex_attention` takes and returns."""
+
+from typing import Literal, NamedTuple, TypedDict
+
+from torch import Tensor
+
+
+class AuxRequest(NamedTuple):
+    """Which statistics of each row to return beside the output."""
+
+    lse: bool = False
+    max_scores: bool = False
+
+
+class AuxOutput(NamedTuple):
+    """`[B, Hq, Lq]`, in natural-log units. `lse` is differentiable. What was not requested is None."""
+
+    lse: Tensor | None = None
+    max_scores: Tensor | None = None
+
+
+class FlexKernelOptions(TypedDict, total=False):
+    """`BACKEND` forces a back end. The other keys are FlexAttention's tuning hints, which never change a result."""
+
+    BACKEND: Literal["AUTO", "FLASH", "TRITON", "TRITON_DECODE", "CPU", "REFERENCE"]
+    num_warps: int
+    num_stages: int
+    BLOCK_M: int
+    BLOCK_N: int
+    BLOCK_M1: int
+    BLOCK_N1: int
+    BLOCK_M2: int
+    BLOCK_N2: int
+    PRESCALE_QK: bool
+    ROWS_GUARANTEED_SAFE: bool
+    BLOCKS_ARE_CONTIGUOUS: bool
+    WRITE_DQ: bool
+    FORCE_USE_FLEX_ATTENTION: bool
+    USE_TMA: bool
+    kpack: int
+    matrix_instr_nonkdim: int
+    waves_per_eu: int

@@ -1,0 +1,1 @@
+"""Compilers, drivers and the kernel cache. Nothing here knows of attention."""

@@ -1,0 +1,68 @@
+"""Compiles CUDA C++ with NVRTC, which PyTorch's CUDA builds bring along. It needs neither a toolkit nor a GPU."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import ToolchainError
+from . import cache
+
+_FLAGS = ("-std=c++17", "--ptxas-options=-v")
+
+
+class Source(NamedTuple):
+    """A kernel's main file, and each file that it may include, by name."""
+
+    name: str
+    files: Mapping[str, str]
+    architecture: str
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    log: str  # ptxas's report of registers and spills
+
+
+@functools.cache
+def read_files(*paths: Path) -> dict[str, str]:
+    return {path.name: path.read_text(encoding="utf-8") for path in paths}
+
+
+@functools.cache
+def _library() -> tuple[Any, tuple[int, int]]:
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except Exception as error:  # a missing shared library has no stable exception type
+        raise ToolchainError(f"NVRTC did not load ({error}); install a CUDA build of PyTorch") from error
+    return nvrtc, (major, minor)
+
+
+def cubin_for(source: Source) -> bytes:
+    """From the disk cache if possible."""
+    key = (source.name, source.architecture, str(_library()[1]), *_FLAGS, *map(repr, sorted(source.files.items())))
+    return cache.read_or_build(key, ".cubin", lambda: compile_source(source).cubin)
+
+
+def compile_source(source: Source) -> Compiled:
+    nvrtc, version = _library()
+    names, texts = ([text.encode() for text in column] for column in (source.files, source.files.values()))
+    flags = [f"-arch={source.architecture}", *_FLAGS, *(["--minimal"] if version >= (12, 4) else [])]
+    main = f'#include "{source.name}"\n'.encode()
+    _, program = nvrtc.nvrtcCreateProgram(main, b"kernel.cu", len(names), texts, names)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        log = _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
+        if status:
+            raise ToolchainError(f"NVRTC failed on {source.name} with {status.name}:\n{log}")
+        return Compiled(_output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _output(program: Any, get_size: Any, get_bytes: Any) -> bytes:
+    buffer = bytearray(get_size(program)[1])
+    get_bytes(program, buffer)
+    return bytes(buffer)

@@ -1,0 +1,52 @@
+"""The first stage of building a mask: the least and greatest value of each of its terms in each block."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..compiler.block_bounds import BlockBounds
+from ..compiler.graph import Axis
+from ..compiler.program import Extents, Mods
+from .tile_map import Pair, grid_of
+
+
+class Geometry(NamedTuple):
+    """What a mask is built over."""
+
+    slices: Pair  # batch entries and heads
+    lengths: Pair
+    block_size: Pair  # at most one more than the length, which keeps a single ragged block ragged
+    device: torch.device
+
+    @property
+    def extents(self) -> Extents:
+        return (*self.slices, *self.lengths)
+
+    @property
+    def grid(self) -> Pair:
+        return grid_of(self.lengths, self.block_size)
+
+    def slice_indices(self, reads: Axis = Axis.BATCH | Axis.HEAD) -> dict[str, Tensor]:
+        """`b` and `h`, in the first two of four dimensions."""
+        axes = (Axis.BATCH, "b", self.slices[0], (-1, 1, 1, 1)), (Axis.HEAD, "h", self.slices[1], (1, -1, 1, 1))
+        return {name: torch.arange(n, device=self.device).view(shape) for axis, name, n, shape in axes if axis & reads}
+
+
+def summarise(bounds: BlockBounds, mods: Mods, geometry: Geometry) -> tuple[Tensor, ...]:
+    """The captures that `bounds` reads after the program's own."""
+    reads = Axis.NONE
+    for term in bounds.terms:
+        reads |= term.reads
+    inputs = geometry.slice_indices(reads)
+    for side, (axis, name) in enumerate(((Axis.QUERY, "q"), (Axis.KEY, "kv"))):
+        if axis & reads:
+            inputs[name] = _positions(geometry.lengths[side], geometry.block_size[side], geometry.device)
+    evaluate = mods.evaluator(geometry.device, inputs)
+    return tuple(end.expand(*geometry.slices, -1) for term in bounds.terms for end in evaluate(term).aminmax(dim=-1))
+
+
+def _positions(length: int, block_size: int, device: torch.device) -> Tensor:
+    """`[1, 1, blocks, block_size]`. A ragged block repeats its last position."""
+    positions = torch.arange(length + -length % block_size, device=device).view(1, 1, -1, block_size)
+    return positions.clamp_(max=length - 1) if length % block_size else positions

@@ -1,0 +1,77 @@
+"""The form of a mask that kernels read."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+WORD = 32  # blocks in one word of a plane
+
+Pair = tuple[int, int]  # for the queries, then for the keys
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def as_pair(block_size: int | Pair) -> Pair:
+    pair = tuple(block_size) if isinstance(block_size, tuple | list) else (block_size, block_size)
+    if len(pair) != 2 or min(pair) < 1:
+        raise ValueError(f"BLOCK_SIZE must be a positive integer or a pair of them, got {block_size}")
+    return pair[0], pair[1]
+
+
+def grid_of(lengths: Pair, block_size: Pair) -> Pair:
+    return ceil_div(lengths[0], block_size[0]), ceil_div(lengths[1], block_size[1])
+
+
+def clipped(block_size: Pair, lengths: Pair) -> Pair:
+    """The same blocks, with no size beyond its length."""
+    return min(block_size[0], max(lengths[0], 1)), min(block_size[1], max(lengths[1], 1))
+
+
+@dataclass(frozen=True, eq=False)
+class TileMap:
+    """Two bits for each block, which never change once written.
+
+        live  full
+         0     0    skipped
+         1     0    partial: `mask_mod` decides each position
+         1     1    full: `mask_mod` is not asked
+         0     1    only in a row's first block: its list had an entry past the grid, so its queries give NaN
+
+    Attributes:
+        planes: int32 `[B, H, query blocks, words, 2]`, contiguous: the live word, then the full word. Key block `j` is
+            bit `j % 32` of word `j // 32`, and spare bits are zero. `B` and `H` may be 1, and then broadcast.
+        block_size: `clipped` to the lengths.
+        derived: what back ends have computed from the planes, such as schedules, under keys of their own.
+    """
+
+    planes: Tensor
+    lengths: Pair
+    block_size: Pair
+    derived: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def grid(self) -> Pair:
+        return grid_of(self.lengths, self.block_size)
+
+
+def empty_planes(slices: Pair, grid: Pair, device: torch.device) -> Tensor:
+    return torch.empty((*slices, grid[0], ceil_div(grid[1], WORD), 2), dtype=torch.int32, device=device)
+
+
+def pack_planes(live: Tensor, full: Tensor) -> Tensor:
+    """From two bool tensors `[..., key blocks]` to planes."""
+    words = ceil_div(live.shape[-1], WORD)
+    bits = torch.nn.functional.pad(torch.stack([live, full], -2), (0, words * WORD - live.shape[-1]))
+    shifted = bits.unflatten(-1, (words, WORD)).int() << torch.arange(WORD, dtype=torch.int32, device=live.device)
+    return shifted.sum(-1, dtype=torch.int32).transpose(-1, -2).contiguous()
+
+
+def unpack_planes(planes: Tensor, columns: int) -> tuple[Tensor, Tensor]:
+    """From planes to the bool tensors `live` and `full`, `[..., columns]`."""
+    bits = planes.transpose(-1, -2)[..., None] >> torch.arange(WORD, dtype=torch.int32, device=planes.device) & 1
+    live, full = bits.flatten(-2)[..., :columns].bool().unbind(-2)
+    return live, full

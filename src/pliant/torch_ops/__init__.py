@@ -1,0 +1,1 @@
+"""Where pliant meets PyTorch's autograd."""

@@ -1,0 +1,65 @@
+"""The `backend` fixture, which runs a test on every back end that this machine has."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from pliant import errors
+
+HAS_GPU = torch.cuda.is_available()
+HAS_HOPPER = HAS_GPU and torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
+NEEDS_HOPPER = [pytest.mark.gpu, pytest.mark.skipif(not HAS_HOPPER, reason="needs a Hopper GPU")]
+
+
+class Backend(NamedTuple):
+    name: str
+    device: str
+    dtypes: tuple[torch.dtype, ...]  # the first is the default
+
+    @property
+    def options(self):
+        return {"BACKEND": self.name}
+
+    def randn(self, *shape, dtype=None):
+        return torch.randn(shape, device=self.device, dtype=torch.float32).to(dtype or self.dtypes[0])
+
+    def inputs(self, batch=2, heads=2, q_len=300, kv_len=None, width=64, *, kv_heads=None, dtype=None):
+        kv_shape = batch, kv_heads or heads, q_len if kv_len is None else kv_len, width
+        return [self.randn(*shape, dtype=dtype) for shape in ((batch, heads, q_len, width), kv_shape, kv_shape)]
+
+
+ALL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+BACKENDS = [
+    pytest.param(Backend("REFERENCE", "cpu", ALL_DTYPES), id="reference"),
+    pytest.param(Backend("REFERENCE", "cuda", ALL_DTYPES), id="reference_cuda", marks=NEEDS_GPU),
+    pytest.param(Backend("FLASH", "cuda", (torch.bfloat16, torch.float16)), id="hopper", marks=NEEDS_HOPPER),
+    pytest.param(Backend("CPU", "cpu", ALL_DTYPES), id="cpu"),
+    pytest.param(
+        Backend("TRITON", "cuda", (torch.bfloat16, torch.float16, torch.float32)), id="triton", marks=NEEDS_GPU
+    ),
+]
+BACKENDS = [x for x in BACKENDS if Path(errors.__file__).with_name("backends").joinpath(x.id.split("_")[0]).is_dir()]
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    errors._already_said.clear()
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # parallel workers would fight over the cores
+        torch.set_num_threads(1)

@@ -1,0 +1,87 @@
+"""Dense attention, written without pliant, and the accuracy rule that holds every back end to it."""
+
+import math
+
+import torch
+
+import pliant
+
+
+def grid(batch, heads, q_len, kv_len, device):
+    sizes = batch, heads, q_len, kv_len
+    return [
+        torch.arange(n, device=device).view([n if d == axis else 1 for d in range(4)]) for axis, n in enumerate(sizes)
+    ]
+
+
+def dense_attention(q, k, v, score_mod=None, visible=None, scale=None):
+    """(output, lse, max). Mods run on broadcast index grids. `visible` is a mask mod or a bool tensor."""
+    batch, heads, q_len, width = q.shape
+    k, v = (x.repeat_interleave(heads // k.shape[1], 1) for x in (k, v))
+    positions = grid(batch, heads, q_len, k.shape[2], q.device)
+    scores = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32)) * (width**-0.5 if scale is None else scale)
+    if score_mod is not None:
+        scores = score_mod(scores, *positions).to(scores.dtype).expand_as(scores)
+    if visible is not None:
+        scores = scores.masked_fill(~(visible(*positions) if callable(visible) else visible), -math.inf)
+    blind = scores.isneginf().all(-1, keepdim=True)
+    safe = scores.masked_fill(blind, 0)
+    out = safe.softmax(-1).masked_fill(blind, 0).to(q.dtype) @ v
+    return out, safe.logsumexp(-1).masked_fill(blind[..., 0], -math.inf), scores.amax(-1)
+
+
+def outputs_and_gradients(attention, tensors, grad_out, grad_lse):
+    """`attention(*leaves)` gives (output, lse, ...). The leaves keep the strides of `tensors`."""
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    out, lse, *_ = attention(*leaves)
+    outputs, seeds = [out], [grad_out.to(out.dtype)]
+    if grad_lse is not None and lse.requires_grad:
+        outputs, seeds = [out, lse], [*seeds, grad_lse.to(lse.dtype)]
+    grads = torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True)
+    return [out.detach(), lse.detach(), *grads]
+
+
+def assert_accurate(name, got, exact, plain, dtype):
+    """In 16 bits: at most twice plain PyTorch's error. Otherwise a fixed share of the largest value."""
+    assert got.shape == exact.shape, name
+    assert torch.equal(got.isneginf(), exact.isneginf()), f"{name}: -inf in the wrong places"
+    finite = ~exact.isneginf()
+    if not finite.any():
+        return
+    error = lambda x: (x.double() - exact)[finite].abs().max().item()
+    largest = exact[finite].abs().max().item()
+    # Where the true value is zero, as dQ is with one key, only the roundoff of terms of size 1 is left.
+    allowed = (1e-10 if dtype == torch.float64 else 1e-4) * (largest if largest > 1e-9 else 1)
+    if dtype.itemsize == 2:
+        allowed = max(allowed, 2 * error(plain))
+    assert error(got) <= allowed, f"{name}: error {error(got):.3g}, allowed {allowed:.3g}, largest value {largest:.3g}"
+
+
+def check(backend, q, k, v, score_mod=None, mask_mod=None, *, trained=(), block_mask=None, visible=None, **options):
+    """Holds pliant's output, lse and every gradient to the oracle, and returns them.
+
+    `score_mod` takes the `trained` tensors after its five arguments. Options: `scale`, `block_size`, `use_lse`.
+    """
+    scale, batch, heads = options.get("scale"), *q.shape[:2]
+    if mask_mod is not None and block_mask is None:
+        size = options.get("block_size", 128)
+        block_mask = pliant.create_block_mask(mask_mod, batch, heads, q.shape[2], k.shape[2], q.device, size)
+    bound = lambda tables: score_mod and (lambda s, b, h, i, j: score_mod(s, b, h, i, j, *tables))
+
+    def ours(q, k, v, *tables):
+        return pliant.flex_attention(q, k, v, bound(tables), block_mask, scale, True, True, backend.options)
+
+    def dense(q, k, v, *tables):
+        return dense_attention(q, k, v, bound(tables), mask_mod if visible is None else visible, scale)
+
+    tensors = [q, k, v, *trained]
+    grad_out = backend.randn(*q.shape[:3], v.shape[3]).to(q.dtype)
+    grad_lse = backend.randn(*q.shape[:3]) if options.get("use_lse") else None
+    got = outputs_and_gradients(ours, tensors, grad_out, grad_lse)
+    exact = outputs_and_gradients(dense, [x.double() for x in tensors], grad_out, grad_lse)
+    plain = outputs_and_gradients(dense, tensors, grad_out, grad_lse) if q.itemsize == 2 else exact
+    names = ["out", "lse", "dq", "dk", "dv", *(f"grad of capture {i}" for i in range(len(trained)))]
+    for row in zip(names, got, exact, plain, strict=True):
+        assert_accurate(*row, q.dtype)
+    assert [x.dtype for x in got[2:]] == [x.dtype for x in tensors]
+    return got
