@@ -31,15 +31,14 @@ class Backend(NamedTuple):
         return [self.randn(*shape, dtype=dtype) for shape in ((batch, heads, q_len, width), kv_shape, kv_shape)]
 
 
-ALL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+ALL_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
 BACKENDS = [
     pytest.param(Backend("REFERENCE", "cpu", ALL_DTYPES), id="reference"),
     pytest.param(Backend("REFERENCE", "cuda", ALL_DTYPES), id="reference_cuda", marks=NEEDS_GPU),
-    pytest.param(Backend("FLASH", "cuda", (torch.bfloat16, torch.float16)), id="hopper", marks=NEEDS_HOPPER),
+    pytest.param(Backend("FLASH", "cuda", HALF_DTYPES), id="hopper", marks=NEEDS_HOPPER),
     pytest.param(Backend("CPU", "cpu", ALL_DTYPES), id="cpu"),
-    pytest.param(
-        Backend("TRITON", "cuda", (torch.bfloat16, torch.float16, torch.float32)), id="triton", marks=NEEDS_GPU
-    ),
+    pytest.param(Backend("TRITON", "cuda", (*HALF_DTYPES, torch.float32)), id="triton", marks=NEEDS_GPU),
 ]
 BACKENDS = [x for x in BACKENDS if Path(errors.__file__).with_name("backends").joinpath(x.id.split("_")[0]).is_dir()]
 

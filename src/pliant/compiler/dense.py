@@ -35,8 +35,8 @@ class DenseMod:
         self.mod, self.device = mod, device
         self.trace: Trace | None = None
         try:
-            both = (None, mod) if score_dtype is None else (mod, None)
-            self.trace = trace(*both, score_dtype or torch.float32, device)
+            score_mod, mask_mod = (None, mod) if score_dtype is None else (mod, None)
+            self.trace = trace(score_mod, mask_mod, score_dtype or torch.float32, device)
             self.mods = bind(self.trace, extents, device)
         except UntraceableError as error:
             warn_untraceable(error)

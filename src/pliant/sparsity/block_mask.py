@@ -126,9 +126,7 @@ class BlockMask(TorchBlockMask):
     def _switch_to_lists(self) -> None:
         if self._tiles is not None:
             with torch.inference_mode(False):  # the lists outlive whatever mode their first reader is in
-                lists = [
-                    x for marks in self._marks() for x in (list_blocks(marks) if marks is not None else (None, None))
-                ]
+                lists = _as_lists(*self._marks())
             vars(self).update(zip(_KV_LISTS, lists, strict=True), _tiles=None)
 
     def _marks(self) -> tuple[Tensor, Tensor | None]:
@@ -184,8 +182,12 @@ class BlockMask(TorchBlockMask):
         parts = tuple(map(_keeping_dimension, (*parts, *[slice(None)] * 3), sizes))
         lists = [x if x is None else x[parts] for x in lists]
         lengths = self._selected_length(parts[-1], lists[0].shape[-1], sizes[-1]), self.seq_lengths[1]
+        return self._with_lists(lists, sliced_mask_mod, lengths)
+
+    def _with_lists(self, lists: list[Any], mask_mod: MaskMod, lengths: Pair) -> BlockMask:
+        counts, indices, full_counts, full_indices = lists
         return BlockMask.from_kv_blocks(
-            lists[0], lists[1], lists[2], lists[3], self.BLOCK_SIZE, sliced_mask_mod, lengths, self._has_q_lists
+            counts, indices, full_counts, full_indices, self.BLOCK_SIZE, mask_mod, lengths, self._has_q_lists
         )
 
     def _selected_length(self, part: slice | Tensor, selected: int, rows: int) -> int:
@@ -196,17 +198,14 @@ class BlockMask(TorchBlockMask):
     def _adjust(self, new_q_len: int, new_kv_len: int) -> BlockMask:
         """The upper left corner."""
         rows, columns = grid_of((new_q_len, new_kv_len), as_pair(self.BLOCK_SIZE))
-        partial, full = (x if x is None else list_blocks(x[..., :rows, :columns]) for x in self._marks())
-        mask = BlockMask.from_kv_blocks(
-            *partial,
-            *(full or (None, None)),
-            self.BLOCK_SIZE,
-            self.mask_mod,
-            (new_q_len, new_kv_len),
-            self._has_q_lists,
-        )
+        lists = _as_lists(*(x if x is None else x[..., :rows, :columns] for x in self._marks()))
+        mask = self._with_lists(lists, self.mask_mod, (new_q_len, new_kv_len))
         mask._unbuilt_axes = self._unbuilt_axes
         return mask
+
+
+def _as_lists(*partial_and_full: Tensor | None) -> list[Any]:
+    return [x for marks in partial_and_full for x in ((None, None) if marks is None else list_blocks(marks))]
 
 
 def _keeping_dimension(part: Any, size: int) -> Any:

@@ -36,8 +36,8 @@ class _Classifier:
     def __call__(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
         """`live` and `full`, `[B, H, rows, columns]`."""
         (q_len, kv_len), (q_size, kv_size) = self.geometry.lengths, self.geometry.block_size
-        spans = rows * q_size, ((rows + 1) * q_size).clamp(max=q_len) - 1
-        spans += columns * kv_size, ((columns + 1) * kv_size).clamp(max=kv_len) - 1
+        q_last, kv_last = ((rows + 1) * q_size).clamp(max=q_len) - 1, ((columns + 1) * kv_size).clamp(max=kv_len) - 1
+        spans = rows * q_size, q_last, columns * kv_size, kv_last
         shape = (*self.geometry.slices, len(rows), len(columns))
         full, live = (
             x.expand(shape).clone(memory_format=torch.contiguous_format) for x in self._bound(rows, columns, spans)
