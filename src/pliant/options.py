@@ -20,9 +20,13 @@ class AuxOutput(NamedTuple):
 
 
 class FlexKernelOptions(TypedDict, total=False):
-    """`BACKEND` forces a back end. The other keys are FlexAttention's tuning hints, which never change a result."""
+    """`BACKEND` forces a back end. `AUTOTUNE` times a kernel's configurations, once, and keeps the fastest.
+
+    The other keys are FlexAttention's hints for its own kernels. They are accepted, and have no effect.
+    """
 
     BACKEND: Literal["AUTO", "FLASH", "TRITON", "TRITON_DECODE", "CPU", "REFERENCE"]
+    AUTOTUNE: bool
     num_warps: int
     num_stages: int
     BLOCK_M: int
