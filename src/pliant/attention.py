@@ -127,6 +127,7 @@ def check_call(
     kernel_options: FlexKernelOptions | None = None,
 ) -> Call:
     validation.check_plain((query, key, value))
+    validation.check_score_mod(score_mod)
     validation.check_shapes(query, key, value, enable_gqa)
     query, key, value = validation.in_one_dtype(query, key, value)
     options = dict(kernel_options or ())

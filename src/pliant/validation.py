@@ -73,6 +73,11 @@ def in_one_dtype(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Ten
     return query.to(dtype), key.to(dtype), value.to(dtype)
 
 
+def check_score_mod(score_mod: Any) -> None:
+    if score_mod is not None and not callable(score_mod):
+        raise TypeError(f"score_mod must be a function, got {type(score_mod).__name__}. Pass a mask as `block_mask=`.")
+
+
 def check_options(options: Mapping[str, Any]) -> None:
     if options.get("BACKEND", "AUTO") not in BACKEND_NAMES:
         raise ValueError(f"Invalid BACKEND value {options['BACKEND']!r}: choose one of {BACKEND_NAMES}")

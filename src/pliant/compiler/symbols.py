@@ -264,9 +264,11 @@ def _through(index: Any, kept: range, size: int) -> Any:
     """An index into a slice as an index into the whole."""
     if kept == range(size):
         return index
-    if type(index) is not int:
-        raise untraceable("indexing a slice by position")
-    return kept[index]
+    if type(index) is int:
+        return kept[index]
+    index, count = convert(index, torch.int64), len(kept)
+    inside = kept.start + kept.step * index.where(index >= 0, index + count)
+    return inside.where((index >= -count) & (index < count), size)  # what misses the slice misses the whole
 
 
 def reduce(value: Value, dim: Any, keepdim: bool, combine: Callable[[list[Symbol]], Symbol]) -> Value:

@@ -103,8 +103,6 @@ class _Tracing(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__, kwargs or {}
-        if name == "__get__":
-            return func(*args)
         if _holds((args, *kwargs.values()), _is_traced) or (
             name == "__getitem__" and _holds(args[1:], _is_scalar_index)
         ):

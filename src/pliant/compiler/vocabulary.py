@@ -157,15 +157,19 @@ def _divide(tape: Tape, input: Any, other: Any, *, rounding_mode: str | None = N
     return elementwise(function, tape, (input, other))
 
 
+def _at_least(x: Any, low: Symbol) -> Symbol:
+    """On a tie, PyTorch shares the gradient with a bound that is a tensor, and passes none against a number."""
+    return choose(x <= low, low, x) if isinstance(low.dtype, type) else primitive("maximum", x, low)
+
+
+def _at_most(x: Any, high: Symbol) -> Symbol:
+    return choose(x >= high, high, x) if isinstance(high.dtype, type) else primitive("minimum", x, high)
+
+
 @_spelled("clamp", "clip", "clamp_min")
 def _clamp(tape: Tape, input: Any, min: Any = None, max: Any = None) -> Value:
-    """By selection, because `clamp` passes the whole gradient on a tie, where `maximum` passes half."""
-    x: Any = lift(tape, input)
-    if min is not None:
-        x = elementwise(lambda x, low: choose(primitive("lt", x, low), low, x), tape, (x, min))
-    if max is not None:
-        x = elementwise(lambda x, high: choose(primitive("lt", high, x), high, x), tape, (x, max))
-    return x
+    x = input if min is None else elementwise(_at_least, tape, (input, min))
+    return x if max is None else elementwise(_at_most, tape, (x, max))
 
 
 _spelled("clamp_max")(lambda tape, input, max: _clamp(tape, input, max=max))
@@ -277,7 +281,13 @@ _reduction("any", "or", truth)
 _reduction("all", "and", truth)
 _reduction("prod", "mul", _widened)
 _sum = _reduction("sum", "add", _widened)
-_spelled("dot")(lambda tape, input, tensor: _sum(tape, lift(tape, input) * tensor))
+
+
+@_spelled("dot", "matmul")
+def _dot(tape: Tape, input: Any, tensor: Any) -> Value:
+    if input.ndim != 1 or input.shape != tensor.shape:
+        raise untraceable(f"a product of shapes {tuple(input.shape)} and {tuple(tensor.shape)}")
+    return _sum(tape, lift(tape, input) * tensor)
 
 
 def _min_or_max(op: str) -> Function:

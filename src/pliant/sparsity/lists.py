@@ -53,6 +53,7 @@ def tile_map_of_lists(partial: BlockList, full: BlockList | None, lengths: Pair,
     lists = [_on_grid(blocks, grid, lengths, block_size) for blocks in (partial, full) if blocks is not None]
     device = partial.indices.device
     _check_agreement([tensor for blocks in lists for tensor in blocks], device)
+    lists = [BlockList(_compact(counts, grid[0]), _compact(indices, grid[0])) for counts, indices in lists]
     if is_nvidia(device) and not raises_on(device):
         planes = cuda_kernels.pack_lists(lists, grid)
     else:
@@ -61,7 +62,7 @@ def tile_map_of_lists(partial: BlockList, full: BlockList | None, lengths: Pair,
 
 
 def _on_grid(blocks: BlockList, grid: Pair, lengths: Pair, block_size: Pair) -> BlockList:
-    """With four dimensions, the grid's rows, and each expanded dimension back at size 1."""
+    """With a batch and a head dimension, and at least the grid's rows."""
     counts, indices = blocks
     if not 2 <= indices.dim() == counts.dim() + 1 <= 4:
         raise ValueError(
@@ -74,13 +75,14 @@ def _on_grid(blocks: BlockList, grid: Pair, lengths: Pair, block_size: Pair) -> 
             f"a mask of lengths {lengths} in blocks of {block_size} needs {grid[0]} rows of block lists, but its "
             f"counts have shape {tuple(counts.shape)} and its indices {tuple(indices.shape)}"
         )
-    return BlockList(_compact(counts, grid[0]), _compact(indices, grid[0]))
+    return BlockList(counts, indices)
 
 
 def _check_agreement(tensors: list[Tensor], device: torch.device) -> None:
     if any(x.is_floating_point() or x.device != device for x in tensors):
         raise ValueError(f"block lists must be integers on one device, got {[(x.dtype, x.device) for x in tensors]}")
-    if any(len({x.shape[d] for x in tensors} - {1}) > 1 for d in (0, 1)):
+    batch, heads = tensors[1].shape[:2]  # a mask's shape, which calls are checked against, is that of `kv_indices`
+    if any(x.shape[0] not in (1, batch) or x.shape[1] not in (1, heads) for x in tensors):
         raise ValueError(f"the block lists disagree on batch size or heads: {[tuple(x.shape) for x in tensors]}")
 
 
