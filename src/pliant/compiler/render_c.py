@@ -19,6 +19,7 @@ from .simplify import simplified
 
 SUPPORT_HEADER = Path(__file__).with_name("mod_support.h")
 CUDA_HEADERS = SUPPORT_HEADER, SUPPORT_HEADER.with_suffix(".cuh")
+HOST_HEADERS = SUPPORT_HEADER, SUPPORT_HEADER.with_suffix(".hpp"), SUPPORT_HEADER.with_name("floats.hpp")
 POSITION_ARGUMENTS = "int b, int h, int q, int kv, int diagonal"
 C_TYPES = {
     torch.bool: "bool",
@@ -82,6 +83,13 @@ def render_function(name: str, arguments: str, result: Node, layouts: Sequence[L
     returned = body.emit(result)
     head = f"MOD_FUNCTION {C_TYPES[result.dtype]} {name}(const Captures& c, {arguments})"
     return f"{head} {{\n{''.join(body.lines)}  return {returned};\n}}\n"
+
+
+def render_procedure(name: str, arguments: str, assignments: Mapping[str, Node], layouts: Sequence[Layout]) -> str:
+    """Like `render_function`, for several values. Each is assigned to the C++ that is its key."""
+    body = _Body(layouts)
+    stores = [f"  {target} = {body.emit(value)};\n" for target, value in assignments.items()]
+    return f"MOD_FUNCTION void {name}(const Captures& c, {arguments}) {{\n{''.join(body.lines + stores)}}}\n"
 
 
 def render_constants(constants: Mapping[str, int]) -> str:

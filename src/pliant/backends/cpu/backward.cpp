@@ -1,0 +1,199 @@
+// The backward pass, with no atomics and a fixed order of every sum.
+//
+// Bands and chunks of keys are each dealt into `parts` parts. In round r, part i of the bands meets part i + r of the
+// keys. So no two threads ever add to one gradient, and one long head keeps them all busy with no copy of its own each.
+#include "scores.hpp"
+
+struct Job {
+  Queue queue;
+  i64 round;
+  Problem problem;
+  Tensor out, grad_out, grad_query, grad_key, grad_value;
+  const Real *lse, *grad_lse;                 // the latter may be null
+  Real *query_sums, *key_sums, *value_sums;   // with several parts: what lasts from round to round
+  Derivative* derivative;                     // null where the gradient passes unchanged
+  i64 shares_keys, batch_span, head_span;     // see plan.py
+};
+
+// What a strip brings to each of its tiles. It is read when the first of them turns out to be visible.
+struct Queries {
+  Rows query, grad_out;
+  Matrix statistics, own_sums;
+  bool is_read;
+  Matrix query_by_features, query_by_positions, grad_by_features, grad_by_positions, sums;
+
+  Queries() = default;
+  Queries(const Problem& p, Arena& arena)
+      : query(arena, QUERIES, p.width),
+        grad_out(arena, QUERIES, p.value_width),
+        statistics(arena.take(2, PITCH)),
+        own_sums(arena.take(padded(p.width), PITCH)) {}
+
+  Real* lse() const { return statistics[0]; }
+  Real* expected() const { return statistics[1]; }  // the mean gradient of a row's weights, less that of its lse
+
+  void read(const Job& job, const Strip& strip, Matrix spare) {
+    read_strip(query, job.problem.query, strip);
+    read_strip(grad_out, job.grad_out, strip);
+    query_by_positions = query.right_by_positions(), query_by_features = query.right_by_features();
+    grad_by_positions = grad_out.right_by_positions(), grad_by_features = grad_out.right_by_features();
+    fill(lse(), QUERIES, -INFINITE), fill<Real>(expected(), QUERIES, 0);
+    for (int head = 0, lane = 0; head < strip.heads; ++head) {
+      for (int i = 0; i < strip.queries; ++i, ++lane) {
+        const i64 index = job.problem.statistic_index(strip, head) + i;
+        lse()[lane] = job.lse[index];
+        expected()[lane] = out_times_grad(job, strip.b, strip.h + head, strip.q + i, spare);
+        if (job.grad_lse) expected()[lane] -= job.grad_lse[index];
+      }
+    }
+    is_read = true;
+  }
+
+  static Real out_times_grad(const Job& job, int b, int h, int q, Matrix spare) {
+    const int width = job.problem.value_width, whole = width - width % LANES;
+    read_reals(spare[0], job.out.row(b, h, q), job.out.step, width);
+    read_reals(spare[1], job.grad_out.row(b, h, q), job.grad_out.step, width);
+    Reals sums{};
+    for (int i = 0; i < whole; i += LANES) sums += load(spare[0] + i) * load(spare[1] + i);
+    Real sum = sum_of_lanes(sums);
+    for (int i = whole; i < width; ++i) sum += spare[0][i] * spare[1][i];
+    return sum;
+  }
+};
+
+// Replaces a tile's scores by their weights, and the gradients of the weights by those of the scores.
+// Both are exactly 0 where a position is hidden and in spare lanes, whatever NaN lies there.
+static void weigh(const Scores scores, Real* grads, const Queries& queries, int keys, int lanes) {
+  for (int lane = 0; lane < round_up(lanes, DEPTH_STEP); lane += LANES) {
+    const Reals lse = load(queries.lse() + lane), expected = load(queries.expected() + lane);
+    for (int key = 0, at = lane; key < keys; ++key, at += PITCH) {
+      const Reals score = scores.at(key, lane), weight = weight_of(score - lse);
+      const Truths is_seen = (score != -INFINITE) & (lse != -INFINITE);
+      store(scores.tile + at, is_seen ? weight : Reals{});
+      store(grads + at, is_seen ? weight * (load(grads + at) - expected) : Reals{});
+    }
+  }
+}
+
+// The gradient of one head's keys or values, as it grows.
+struct KeySums {
+  const Tensor& gradient;
+  const int width;
+  Real* const shared;
+  Matrix own, sums;
+
+  KeySums(const Problem& p, const Tensor& gradient, int width, Real* shared, Arena& arena)
+      : gradient(gradient), width(width), shared(shared), own(arena.take(shared ? 0 : p.kv_len, padded(width))) {}
+
+  void move_to(const Problem& p, i64 slice) { sums = shared ? Matrix{shared, own.pitch}.from(slice * p.kv_len) : own; }
+  void clear(Span keys) const { fill<Real>(sums[keys.first], keys.count * sums.pitch, 0); }
+
+  void add(Span keys, Left amounts, Matrix rows, int lanes) const {
+    multiply({amounts, rows, sums.from(keys.first), words_in(lanes), true}, keys.count, width);
+  }
+
+  void write(int b, int h, Span keys, Real factor) const {
+    for (int kv = keys.first; kv < keys.end(); ++kv) write_reals(gradient.row(b, h, kv), gradient.step, sums[kv], width, factor);
+  }
+};
+
+class Differentiator {
+ public:
+  Differentiator(const Job& job, Arena& arena)
+      : job(job),
+        p(job.problem),
+        scorer(p, captures_of(job), arena),
+        keys(arena, KEYS, p.width),
+        values(arena, KEYS, p.value_width),
+        grads(arena.take(KEYS, PITCH)),
+        spare(arena.take(QUERIES, pitch_for(max(p.width, p.value_width)))),
+        key_sums(p, job.grad_key, p.width, job.key_sums, arena),
+        value_sums(p, job.grad_value, p.value_width, job.value_sums, arena) {
+    for (int i = 0; i < p.strips_per_band; ++i) strips[i] = Queries(p, arena);
+  }
+
+  // With trained captures there are fewer tasks than pieces, and each task has its own copy of their gradients.
+  void run(i64 task) {
+    const i64 across = p.kv_heads / job.head_span, pieces = p.batch / job.batch_span * across * p.parts;
+    copy = task;
+    for (i64 piece = task; piece < pieces; piece += job.queue.tasks) {
+      const i64 unit = piece / p.parts, first_b = unit / across * job.batch_span, first_head = unit % across * job.head_span;
+      for (i64 head = first_head; head < first_head + job.head_span; ++head)
+        for (i64 b = first_b; b < first_b + job.batch_span; ++b) add_head(b, head, piece % p.parts);
+    }
+  }
+
+ private:
+  const Job& job;
+  const Problem& p;
+  Scorer scorer;
+  Rows keys, values;
+  Matrix grads, spare;
+  KeySums key_sums, value_sums;
+  Queries strips[MAX_STRIPS];
+  i64 copy;
+
+  bool is_first_round() const { return job.round == 0; }
+  bool is_last_round() const { return job.round == p.parts - 1; }
+
+  template <class Visit> void for_each_chunk(i64 part, Visit visit) const {
+    for (i64 kv = part * p.chunk_size(); kv < p.kv_len; kv += p.parts * p.chunk_size())
+      visit(Span{int(kv), int(min(p.chunk_size(), p.kv_len - kv))});
+  }
+
+  void add_head(int b, int head, i64 part) {
+    const i64 key_part = (part + job.round) % p.parts, key_b = job.shares_keys ? 0 : b;
+    key_sums.move_to(p, key_b * p.kv_heads + head), value_sums.move_to(p, key_b * p.kv_heads + head);
+    if (is_first_round() && b == key_b)
+      for_each_chunk(key_part, [&](Span chunk) { key_sums.clear(chunk), value_sums.clear(chunk); });
+    for (i64 index = part; index < p.bands; index += p.parts) add_band(p.band(b, head, index), index, key_part);
+    if (is_last_round() && (!job.shares_keys || b == p.batch - 1)) {
+      for_each_chunk(key_part, [&](Span chunk) {
+        key_sums.write(key_b, head, chunk, p.scale), value_sums.write(key_b, head, chunk, 1);
+      });
+    }
+  }
+
+  void add_band(const Band& band, i64 index, i64 key_part) {
+    const i64 first_strip = (band.b * p.kv_heads + band.kv_head) * p.strips + index * p.strips_per_band;
+    for (int i = 0; i < band.count; ++i) {
+      Queries& strip = strips[i];
+      strip.is_read = false;
+      strip.sums = job.query_sums ? Matrix{job.query_sums, PITCH}.from((first_strip + i) * padded(p.width)) : strip.own_sums;
+      if (is_first_round()) fill<Real>(strip.sums.data, p.width * PITCH, 0);
+    }
+    for_each_tile(p, band, key_part, [&](Span tile) { add_tiles(band, tile); });
+    for (int i = 0; is_last_round() && i < band.count; ++i)
+      write_strip(job.grad_query, band.strips[i], strips[i].sums, p.width, p.scale, spare);
+  }
+
+  void add_tiles(const Band& band, Span tile) {
+    Left key_columns{};
+    for (int i = 0; i < band.count; ++i) {
+      if (!scorer.uncover(band.strips[i], tile)) continue;
+      if (!strips[i].is_read) strips[i].read(job, band.strips[i], spare);
+      if (!key_columns.data) {
+        keys.read(0, p.key, band.b, band.kv_head, tile.first, tile.count);
+        values.read(0, p.value, band.b, band.kv_head, tile.first, tile.count);
+        key_columns = keys.left_by_positions();
+      }
+      add_tile(band.strips[i], strips[i], tile, key_columns);
+    }
+  }
+
+  void add_tile(const Strip& strip, const Queries& queries, Span tile, Left key_columns) {
+    const int lanes = strip.lanes();
+    const Scores scores = scorer.score(strip, tile, keys.left_by_features(), queries.query_by_features);
+    const Matrix weights{scores.tile, PITCH};
+    multiply({values.left_by_features(), queries.grad_by_features, grads, words_in(p.value_width), false}, tile.count, lanes);
+    weigh(scores, grads.data, queries, tile.count, lanes);
+    for (int head = 0, lane = 0; job.derivative && head < strip.heads; ++head, lane += strip.queries)
+      job.derivative(captures_of(job), patch_of(strip, head, tile), p.scale, scorer.raw[0] + lane, grads[0] + lane, copy);
+
+    value_sums.add(tile, pair_lanes(weights, tile.count, lanes, weights), queries.grad_by_positions, lanes);
+    key_sums.add(tile, pair_lanes(grads, tile.count, lanes, weights), queries.query_by_positions, lanes);
+    multiply({key_columns, pair_rows(grads, tile.count, lanes), queries.sums, words_in(tile.count), true}, p.width, lanes);
+  }
+};
+
+extern "C" void differentiate(Job& job) { work<Differentiator>(job); }

@@ -1,0 +1,181 @@
+// The forward pass. A task is one band against one part of the keys.
+#include "scores.hpp"
+
+struct Job {
+  Queue queue;
+  Problem problem;
+  Tensor out;
+  Real *lse, *max_scores;  // the latter may be null
+  Real* partials;          // with several parts: the `Softmax` of each strip of each task
+
+  Band band(i64 number) const {
+    const i64 slices = problem.batch * problem.kv_heads, slice = number % slices;
+    return problem.band(slice / problem.kv_heads, slice % problem.kv_heads, problem.band_in_turn(number / slices));
+  }
+};
+
+// The running softmax of a strip: for each lane the greatest score, and the sums of weights and of weighted values.
+struct Softmax {
+  Real *peak, *total;
+  Matrix weighted;
+  int width;
+
+  static i64 rows_for(int width) { return 2 + padded(width); }
+
+  Softmax(Matrix all, i64 index, int width) : width(width) {
+    const Matrix own = all.from(index * rows_for(width));
+    peak = own[0], total = own[1], weighted = own.from(2);
+  }
+
+  void clear(int lanes) const {
+    for (int lane = 0; lane < lanes; lane += LANES) {
+      store(peak + lane, splat(-INFINITE)), store(total + lane, Reals{});
+      for (int row = 0; row < width; ++row) store(weighted[row] + lane, Reals{});
+    }
+  }
+
+  // Makes room for scores up to `highest`, and returns what to subtract from them.
+  INLINE Reals raise(int lane, Reals highest) const {
+    const Reals old = load(peak + lane), raised = max(highest, old), shift = raised == -INFINITE ? Reals{} : raised;
+    store(peak + lane, raised);
+    if (any((raised > old) & (old > -INFINITE))) {
+      const Reals shrink = weight_of(old - shift);
+      store(total + lane, load(total + lane) * shrink);
+      for (int row = 0; row < width; ++row) store(weighted[row] + lane, load(weighted[row] + lane) * shrink);
+    }
+    return shift;
+  }
+
+  // Replaces a tile's scores by their weights.
+  void weigh(const Scores scores, int keys, int lanes) const {
+    const Matrix tile{scores.tile, PITCH};
+    for (int lane = 0; lane < lanes; lane += LANES) {
+      Reals highest = splat(-INFINITE), sum{};
+      for (int key = 0; key < keys; ++key) {
+        const Reals score = scores.at(key, lane);
+        store(tile[key] + lane, score);
+        highest = max(score, highest);
+      }
+      const Reals shift = raise(lane, highest);
+      for (int key = 0; key < keys; ++key) {
+        const Reals weight = weight_of(load(tile[key] + lane) - shift);
+        store(tile[key] + lane, weight);
+        sum += weight;
+      }
+      store(total + lane, load(total + lane) + sum);
+    }
+  }
+
+  void absorb(const Softmax& other, int lanes) const {
+    for (int lane = 0; lane < lanes; lane += LANES) {
+      const Reals theirs = load(other.peak + lane), share = weight_of(theirs - raise(lane, theirs));
+      store(total + lane, load(total + lane) + share * load(other.total + lane));
+      for (int row = 0; row < width; ++row)
+        store(weighted[row] + lane, load(weighted[row] + lane) + share * load(other.weighted[row] + lane));
+    }
+  }
+
+  void normalise(int lanes) const {
+    for (int lane = 0; lane < lanes; lane += LANES) {
+      const Reals sum = load(total + lane), inverse = 1 / sum;
+      for (int row = 0; row < width; ++row)
+        store(weighted[row] + lane, sum == 0 ? Reals{} : load(weighted[row] + lane) * inverse);
+    }
+  }
+};
+
+INLINE float logarithm(float x) { return __builtin_logf(x); }
+INLINE double logarithm(double x) { return __builtin_log(x); }
+
+static void write_results(const Job& job, const Strip& strip, const Softmax& softmax, Matrix spare) {
+  softmax.normalise(strip.lanes());
+  write_strip(job.out, strip, softmax.weighted, softmax.width, 1, spare);
+  for (int head = 0, lane = 0; head < strip.heads; ++head) {
+    const i64 first = job.problem.statistic_index(strip, head);
+    for (i64 index = first; index < first + strip.queries; ++index, ++lane) {
+      const Real peak = softmax.peak[lane], total = softmax.total[lane];
+      job.lse[index] = peak + logarithm(total);
+      if (job.max_scores) job.max_scores[index] = total == total ? peak : total;
+    }
+  }
+}
+
+class Attender {
+ public:
+  Attender(const Job& job, Arena& arena)
+      : job(job),
+        p(job.problem),
+        scorer(p, captures_of(job), arena),
+        keys(arena, KEYS, p.width),
+        values(arena, KEYS, p.value_width),
+        own_states(arena.take(p.strips_per_band * Softmax::rows_for(p.value_width), PITCH)),
+        spare(arena.take(QUERIES, pitch_for(p.value_width))) {
+    for (int i = 0; i < p.strips_per_band; ++i) query_rows[i] = Rows(arena, QUERIES, p.width);
+  }
+
+  void run(i64 task) {
+    band = job.band(task / p.parts);
+    states = p.parts == 1 ? own_states : Matrix{job.partials, PITCH};
+    first_state = p.parts == 1 ? 0 : task * p.strips_per_band;
+    for (int i = 0; i < band.count; ++i) {
+      read_strip(query_rows[i], p.query, band.strips[i]);
+      queries[i] = query_rows[i].right_by_features();
+      softmax(i).clear(band.strips[i].lanes());
+    }
+    for_each_tile(p, band, task % p.parts, [&](Span tile) { attend(tile); });
+    for (int i = 0; p.parts == 1 && i < band.count; ++i) write_results(job, band.strips[i], softmax(i), spare);
+  }
+
+ private:
+  const Job& job;
+  const Problem& p;
+  Scorer scorer;
+  Rows keys, values, query_rows[MAX_STRIPS];
+  Matrix own_states, spare, states, queries[MAX_STRIPS];
+  i64 first_state;
+  Band band;
+
+  Softmax softmax(int strip) const { return Softmax(states, first_state + strip, p.value_width); }
+
+  void attend(Span tile) {
+    Left value_columns{};
+    for (int i = 0; i < band.count; ++i) {
+      const Strip& strip = band.strips[i];
+      if (!scorer.uncover(strip, tile)) continue;
+      if (!value_columns.data) {
+        keys.read(0, p.key, band.b, band.kv_head, tile.first, tile.count);
+        values.read(0, p.value, band.b, band.kv_head, tile.first, tile.count);
+        value_columns = values.left_by_positions();
+      }
+      const Scores scores = scorer.score(strip, tile, keys.left_by_features(), queries[i]);
+      softmax(i).weigh(scores, tile.count, strip.lanes());
+      const Matrix weights = pair_rows({scores.tile, PITCH}, tile.count, strip.lanes());
+      multiply({value_columns, weights, softmax(i).weighted, words_in(tile.count), true}, p.value_width, strip.lanes());
+    }
+  }
+};
+
+// Joins the parts of a band, always in the same order.
+class Merger {
+ public:
+  Merger(const Job& job, Arena& arena) : job(job), spare(arena.take(QUERIES, pitch_for(job.problem.value_width))) {}
+
+  void run(i64 task) const {
+    const Problem& p = job.problem;
+    const Band band = job.band(task);
+    for (int i = 0; i < band.count; ++i) {
+      const auto part = [&](i64 number) {
+        return Softmax({job.partials, PITCH}, (task * p.parts + number) * p.strips_per_band + i, p.value_width);
+      };
+      for (i64 number = 1; number < p.parts; ++number) part(0).absorb(part(number), band.strips[i].lanes());
+      write_results(job, band.strips[i], part(0), spare);
+    }
+  }
+
+ private:
+  const Job& job;
+  const Matrix spare;
+};
+
+extern "C" void attend(Job& job) { work<Attender>(job); }
+extern "C" void merge(Job& job) { work<Merger>(job); }

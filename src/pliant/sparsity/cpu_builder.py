@@ -1,0 +1,38 @@
+"""Makes planes on a CPU, in C++."""
+
+import functools
+import math
+import struct
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..compiler.block_bounds import block_bounds
+from ..compiler.dense import DenseMod
+from ..compiler.program import Program
+from ..compiler.render_c import HOST_HEADERS, pack_captures, render_constants
+from ..runtime import host, threads
+from ..runtime.nvrtc import read_files
+from . import torch_builder
+from .cuda_kernels import render_mask
+from .summaries import Geometry, summarise
+from .tile_map import empty_planes
+
+
+def build_planes(mask: DenseMod, geometry: Geometry) -> Tensor:
+    mods, planes = mask.mods, empty_planes(geometry.slices, geometry.grid, geometry.device)
+    saw_poison = planes.new_zeros((), dtype=torch.bool)
+    captures = mods.captures + summarise(block_bounds(mods.program), mods, geometry)
+    sizes = geometry.slices[1], *geometry.grid, planes.shape[3], *geometry.lengths, *geometry.block_size
+    arguments = struct.pack("10q", planes.data_ptr(), saw_poison.data_ptr(), *sizes)
+    arguments += pack_captures(captures, mods.parameters)
+    threads.run(_builder(mods.program), math.prod(planes.shape[:3]), arguments, torch.get_num_threads())
+    return torch_builder.build_planes(mask, geometry) if saw_poison else planes  # which raises, and names the cause
+
+
+@functools.lru_cache(maxsize=1024)
+def _builder(program: Program) -> int:
+    files = read_files(*HOST_HEADERS, threads.QUEUE_HEADER, Path(__file__).with_name("build.cpp"))
+    generated = {"mask.h": render_mask(program) + render_constants({"CAN_FAIL": program.can_fail})}
+    return host.load(host.Source("build.cpp", files | generated, fuses=False), "build")[0]
