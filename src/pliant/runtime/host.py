@@ -1,4 +1,4 @@
-"""Compiles C++ for this very processor with the host's compiler, and loads it. The sources include no header but ours."""
+"""Compiles C++ for this very processor with the host's compiler, and loads it."""
 
 import ctypes
 import functools

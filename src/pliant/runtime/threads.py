@@ -7,6 +7,7 @@ import ctypes
 import functools
 import os
 import struct
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def run(worker: int, tasks: int, arguments: bytes, threads: int) -> None:
 
 
 @functools.cache
-def _parallel() -> ctypes._CFuncPtr:
+def _parallel() -> Callable[..., None]:
     """What `#pragma omp parallel` compiles to. The GNU, LLVM and Intel runtimes all export it."""
     prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     try:

@@ -48,7 +48,7 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     plan = backward_plan(shape, units, team)
     tasks, capture_sums = _capture_sums(captures, derivative.trained, units * plan.parts, team)
 
-    grads = [torch.empty_like(x) for x in problem[:3]]
+    grads = torch.empty_like(problem.query), torch.empty_like(problem.key), torch.empty_like(problem.value)
     lse, grad_lse = (x if x is None else x.contiguous() for x in (upstream.lse, upstream.grad_lse))
     sums = _lasting_sums(problem, shape, plan)
     arguments = (
@@ -101,10 +101,10 @@ def _shape(problem: Problem) -> Shape:
 def _pack_problem(problem: Problem, shape: Shape, plan: Plan) -> bytes:
     program, tiles = problem.mods.program, problem.tiles
     if tiles is None:
-        mask = 0, 0, 0, 0, shape.q_len, shape.kv_len, 0
+        mask = [0, 0, 0, 0, shape.q_len, shape.kv_len, 0]
     else:
         address, *steps = _tensor(tiles.planes)[:4]
-        mask = address, *(step // 2 for step in steps), *tiles.block_size, sources.mask_function(program)
+        mask = [address, *(step // 2 for step in steps), *tiles.block_size, sources.mask_function(program)]
     tensors = *_tensor(problem.query), *_tensor(problem.key), *_tensor(problem.value)
     return struct.pack("22qd13q", *tensors, *shape, problem.scale, *mask, sources.score_function(program), *plan)
 

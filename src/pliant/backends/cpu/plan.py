@@ -59,7 +59,7 @@ def forward_plan(shape: Shape, threads: int) -> Plan:
 
 
 def backward_plan(shape: Shape, units: int, threads: int) -> Plan:
-    """`units` sets of heads can run side by side. There are as many rounds as parts, and each reads the queries anew."""
+    """`units` sets of heads can run side by side. Each part adds a round, which reads the queries anew."""
     wanted = _wanted_of_each(units, threads, _TASKS_PER_THREAD // 2)
     heads_per_strip, strips = _strips(shape)
     key_tiles = ceil_div(shape.kv_len, KEYS)

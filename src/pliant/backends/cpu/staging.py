@@ -16,7 +16,7 @@ class _Stage(NamedTuple):
     name: str
     arguments: str
     extent: str
-    index: str
+    element: str
 
 
 _GATHERED = _Stage("gathered", ", int q, int kv, int diagonal, int place", "[KEYS * PITCH]", "[place]")
@@ -49,7 +49,7 @@ def render_mod(roots: Sequence[Node], program: Program) -> str:
     constants = {"RESULTS": len(roots), "READS_SCORE": Axis.SCORE in reads, "READS_GRAD": Axis.GRAD in reads}
     members = [f"typedef {C_TYPES[roots[0].dtype]} Result;\n", *(x.declaration() for x in staged)]
     for stage in *_BY_AXIS.values(), _GATHERED:
-        assignments = {x.member + stage.index: x.value for x in staged if x.stage is stage}
+        assignments = {x.member + stage.element: x.value for x in staged if x.stage is stage}
         arguments = f"Real scale, int b, int h{stage.arguments}"
         members.append(render_procedure(f"stage_{stage.name}", arguments, assignments, program.layouts))
     assignments = {f"results[{n}]": result for n, result in enumerate(results)}
@@ -70,7 +70,7 @@ def _split(roots: Sequence[Node]) -> tuple[list[Node], list[_Staged]]:
     for number, node in enumerate(order):
         if stage := stages.get(node):
             member = f"{stage.name}{number}"
-            rest[node] = named_input(member + stage.index, node.dtype)
+            rest[node] = named_input(member + stage.element, node.dtype)
             candidates[rest[node]] = _Staged(stage, member, node)
         else:
             rest[node] = node.with_args(rest[arg] for arg in node.args)
