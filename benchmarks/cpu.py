@@ -58,7 +58,7 @@ def document_rule(length):
 
 
 def training(attend, tensors, *trained):
-    leaves, seed = [x.detach().requires_grad_() for x in tensors], torch.randn_like(tensors[0])
+    leaves, seed = [x.detach().requires_grad_() for x in tensors], tensors[0].flip(2)
     return lambda: torch.autograd.grad(attend(*leaves), [*leaves, *trained], seed)
 
 
