@@ -22,10 +22,11 @@ _MODULES = {  # by the value of `kernel_options["BACKEND"]`
     "REFERENCE": "reference",
 }
 _PREFERRED = {  # by device type, best first
-    "cuda": ("TRITON_DECODE", "FLASH", "TRITON"),
-    "xpu": ("TRITON_DECODE", "TRITON"),
+    "cuda": ("FLASH", "TRITON"),
+    "xpu": ("TRITON",),
     "cpu": ("CPU",),
 }
+_SHORT_QUERY = 64  # up to this length, a forward pass that Triton could run goes to decoding
 BACKEND_NAMES = ("AUTO", *_MODULES)
 _PREFERRED = {
     device: tuple(name for name in names if Path(__file__).with_name(_MODULES[name].split(".")[0]).is_dir())
@@ -39,11 +40,17 @@ def _load(name: str) -> Any:
     return importlib.import_module(f"{__package__}.{_MODULES[name]}")
 
 
-def candidates(problem: Problem, declined: dict[str, str]) -> Iterator[Backend]:
+def _preferred(problem: Problem, is_forward: bool) -> tuple[str, ...]:
+    names = _PREFERRED.get(problem.query.device.type, ())
+    is_decoding = is_forward and "TRITON" in names and problem.query.shape[2] <= _SHORT_QUERY
+    return ("TRITON_DECODE", *names) if is_decoding else names
+
+
+def candidates(problem: Problem, declined: dict[str, str], is_forward: bool = True) -> Iterator[Backend]:
     """The back ends that accept a problem, best first. Those passed over go into `declined`, with their reasons."""
     forced = problem.options.get("BACKEND", "AUTO")
     if problem.query.numel() and problem.value.numel():
-        for name in _PREFERRED.get(problem.query.device.type, ()) if forced == "AUTO" else (forced,):
+        for name in _preferred(problem, is_forward) if forced == "AUTO" else (forced,):
             backend = _load(name)
             reason = backend.unsupported(problem)
             if reason is None:
@@ -55,9 +62,9 @@ def candidates(problem: Problem, declined: dict[str, str]) -> Iterator[Backend]:
     yield reference
 
 
-def _run(problem: Problem, step: Callable[[Backend], Result]) -> Result:
+def _run(problem: Problem, step: Callable[[Backend], Result], is_forward: bool) -> Result:
     declined: dict[str, str] = {}
-    for backend in candidates(problem, declined):
+    for backend in candidates(problem, declined, is_forward):
         if backend is reference:
             break
         try:
@@ -71,11 +78,11 @@ def _run(problem: Problem, step: Callable[[Backend], Result]) -> Result:
 
 
 def forward(problem: Problem) -> Outputs:
-    outputs = _run(problem, lambda backend: backend.forward(problem))
+    outputs = _run(problem, lambda backend: backend.forward(problem), is_forward=True)
     if problem.mods.program.can_fail and raises_on(outputs.lse.device):
         raise_for_poisoned_rows(problem, outputs.lse)
     return outputs
 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:
-    return _run(problem, lambda backend: backend.backward(problem, upstream))
+    return _run(problem, lambda backend: backend.backward(problem, upstream), is_forward=False)

@@ -1,0 +1,43 @@
+"""Attention in Triton, for NVIDIA, AMD and Intel GPUs."""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+from ...errors import ToolchainError
+from ..problem import Gradients, Outputs, Problem, Upstream
+
+NAME = "triton"
+
+_DEVICE_TYPES = ("cuda", "xpu")  # ROCm's devices are called cuda too
+_MAX_WIDTH = 576
+
+
+def unsupported(problem: Problem) -> str | None:
+    query, widths = problem.query, (problem.query.shape[3], problem.value.shape[3])
+    if query.device.type not in _DEVICE_TYPES:
+        return f"it needs a GPU, and the tensors are on {query.device}"
+    if query.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        return f"it runs bfloat16, float16 and float32, and not {query.dtype}"
+    if max(widths) > _MAX_WIDTH:
+        return f"its head sizes end at {_MAX_WIDTH}, and these are {widths}"
+    return None
+
+
+@functools.cache
+def passes() -> Any:
+    """Importing Triton takes a third of a second, which a call that runs elsewhere need not pay."""
+    try:
+        return importlib.import_module(f"{__name__}.launches")
+    except ImportError as error:
+        raise ToolchainError(f"Triton cannot be imported ({error}); install a GPU build of PyTorch") from error
+
+
+def forward(problem: Problem) -> Outputs:
+    return passes().forward(problem)
+
+
+def backward(problem: Problem, upstream: Upstream) -> Gradients:
+    return passes().backward(problem, upstream)

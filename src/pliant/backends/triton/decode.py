@@ -1,0 +1,20 @@
+"""The Triton back end for a few queries and many keys: the keys are split across the card."""
+
+from .. import triton
+from ..problem import Outputs, Problem
+
+NAME = "triton_decode"
+
+_MAX_QUERIES = 128
+
+backward = triton.backward
+
+
+def unsupported(problem: Problem) -> str | None:
+    if problem.query.shape[2] > _MAX_QUERIES:
+        return f"it takes at most {_MAX_QUERIES} queries, and there are {problem.query.shape[2]}"
+    return triton.unsupported(problem)
+
+
+def forward(problem: Problem) -> Outputs:
+    return triton.passes().decode(problem)

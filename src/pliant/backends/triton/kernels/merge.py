@@ -1,0 +1,52 @@
+"""Joins what the splits of a decoding step have found, weighing each by its lse."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ....runtime.triton_launcher import Int32, Pointer
+from .forward import Results, store_statistics
+from .rows import rows_at
+
+SPLITS_AT_ONCE = tl.constexpr(32)
+COLUMNS_AT_ONCE = tl.constexpr(128)
+
+
+class Shares(NamedTuple):
+    """Contiguous float32: `out` is `[splits, B, H, Lq, width]`, and the statistics lack the last dimension."""
+
+    out: Pointer
+    lse: Pointer
+    max_scores: Pointer
+    splits: Int32
+    rows: Int32  # in one split
+    heads: Int32
+    q_len: Int32
+    width: Int32
+
+
+@triton.jit
+def merge(shares: Shares, results: Results) -> None:
+    """A program makes some columns of one row."""
+    row = tl.program_id(0) % shares.rows
+    columns = tl.program_id(0) // shares.rows * COLUMNS_AT_ONCE + tl.arange(0, COLUMNS_AT_ONCE)
+    peak, total, weighted = float("-inf"), 0.0, tl.zeros((COLUMNS_AT_ONCE,), tl.float32)
+    for first in range(0, shares.splits, SPLITS_AT_ONCE):
+        split = first + tl.arange(0, SPLITS_AT_ONCE)
+        at, exists = split * shares.rows + row, split < shares.splits
+        lse = tl.load(shares.lse + at, exists, other=float("-inf"))
+        peaks = tl.load(shares.max_scores + at, exists, other=float("-inf"))
+        in_tile = exists[:, None] & (columns < shares.width)[None, :]
+        out = tl.load(shares.out + at[:, None] * shares.width + columns[None, :], in_tile, other=0.0)
+
+        new_peak = tl.maximum(peak, tl.max(peaks))
+        shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
+        weights, shrink = tl.exp(lse - shift), tl.exp(peak - shift)
+        weighted = weighted * shrink + tl.sum(weights[:, None] * out, 0)
+        peak, total = new_peak, total * shrink + tl.sum(weights)
+
+    b, h, q = row // shares.q_len // shares.heads, row // shares.q_len % shares.heads, row % shares.q_len
+    merged = tl.where(total == 0, 0.0, weighted / total)
+    tl.store(rows_at(results.out, b, h, q, wide=True) + columns, merged, columns < shares.width)
+    store_statistics(results, row, tl.program_id(0) == row, peak, total)

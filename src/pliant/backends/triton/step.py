@@ -1,0 +1,173 @@
+"""One launch of an attention kernel, with the tiling that the tuner selects for it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ...compiler.render_triton import pack_captures
+from ...runtime import tuner
+from ...runtime.triton_launcher import Constant, Functions, Options, gpu_of
+from ...sparsity.tile_map import ceil_div
+from ..problem import Problem
+from . import tilings
+from .kernels import backward, forward
+from .kernels.sweep import Call
+from .mods import RenderedMods, Target, render_mods
+from .operands import padded_width
+from .schedules import NO_MASK, mask_arguments
+from .tilings import LONGEST_SIDE, Role, Tiling, Work
+
+_KERNELS = {
+    Role.FORWARD: forward.attend,
+    Role.DECODE: forward.attend_to_split,
+    Role.QUERY_GRADIENTS: backward.query_gradients,
+    Role.KEY_GRADIENTS: backward.key_gradients,
+}
+
+
+@dataclass(frozen=True)
+class Spec(Constant):
+    """All that a kernel knows at compile time, besides the dtypes."""
+
+    mods: Functions
+    scatters: tuple[Target, ...]
+    is_linear: bool
+    qk_width: int
+    v_width: int
+    has_mask: bool
+    straddles: bool  # whether a tile may lie in several blocks of the mask
+    wide: bool  # whether offsets within a head need 64 bits
+    precision: str  # of float32 products
+    outer: tl.constexpr  # a plain number could not be part of a shape
+    inner: tl.constexpr
+    twice: bool
+
+
+class Class(NamedTuple):
+    """What calls must have in common, besides their program, to share a kernel."""
+
+    work: Work
+    dtype: torch.dtype
+    trained: tuple[int, ...]
+    has_mask: bool
+    wide: bool
+    scale_is_positive: bool
+    allows_tf32: bool
+    is_split: bool  # whether a decoding step leaves shares for merging
+    magnitudes: tuple[int, ...]  # of the sizes, which matter to a timing alone
+
+
+class Built(NamedTuple):
+    kernel: Any
+    spec: Spec
+    tiling: Tiling
+
+
+Operands = tuple[Any, ...]  # a kernel's arguments before `call`
+
+
+class Step:
+    """A `tuner.Search`.
+
+    Args:
+        slices: how many times over the grid holds the outer tiles of `rows` rows.
+        harmless: gives operands for a trial, where repeating a launch would change the result.
+    """
+
+    def __init__(
+        self,
+        role: Role,
+        problem: Problem,
+        operands: Operands,
+        slices: int,
+        rows: int,
+        wide: bool,
+        trained: tuple[int, ...] = (),
+        harmless: Callable[[], Operands] | None = None,
+    ) -> None:
+        self.role, self.problem, self.operands, self.slices, self.rows = role, problem, operands, slices, rows
+        self.harmless = harmless or (lambda: operands)
+        query = problem.query
+        self.device, self.gpu = query.device, gpu_of(query.device)
+        tallest = min(max(16, triton.next_power_of_2(rows)), 64) if role is Role.DECODE else LONGEST_SIDE
+        work = Work(role, padded_width(query), padded_width(problem.value), query.itemsize, tallest, self._grain())
+        allows_tf32 = query.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        sizes = (slices,) if role is Role.DECODE else (slices, query.shape[2], problem.key.shape[2])
+        magnitudes = tuple([size.bit_length() for size in sizes])
+        is_split = role is Role.DECODE and operands[1].splits > 1
+        has_mask, is_positive = problem.tiles is not None, problem.scale > 0
+        self.kind = Class(work, query.dtype, trained, has_mask, wide, is_positive, allows_tf32, is_split, magnitudes)
+        self.key = self.gpu, problem.mods.program, self.kind
+
+    def run(self) -> None:
+        self._launch(tuner.select(self, self.problem.options), self.operands)
+
+    def identity(self) -> tuple[str, ...]:
+        return self.gpu.chip.name, triton.__version__, self._mods().functions.digest, repr(self.kind)
+
+    def ranked(self) -> list[Tiling]:
+        return tilings.ranked(self.kind.work, self.gpu.chip)
+
+    def fits(self, config: Tiling) -> bool:
+        return tilings.fits(config, self.kind.work, self.gpu.chip)
+
+    def build(self, config: Tiling) -> Built:
+        kind, work, mods = self.kind, self.kind.work, self._mods()
+        masking = kind.has_mask, work.straddles(config)
+        sides = tl.constexpr(config.outer), tl.constexpr(config.inner), bool(config.twice)
+        spec = Spec(*mods[:3], work.qk_width, work.v_width, *masking, kind.wide, self._precision(), *sides)
+        arguments = *self.operands, self._call(config), spec
+        options = Options(config.warps, config.stages, mods.may_fuse)
+        return Built(self.gpu.kernel(_KERNELS[self.role], arguments, options), spec, config)
+
+    def trial(self, kernel: Built) -> None:
+        self._launch(kernel, self.harmless())
+
+    def _launch(self, built: Built, operands: Operands) -> None:
+        programs = self.slices * ceil_div(self.rows, built.tiling.outer)
+        self.gpu.launch(built.kernel, programs, (*operands, self._call(built.tiling), built.spec))
+
+    def _call(self, tiling: Tiling) -> Call:
+        problem = self.problem
+        (batch, heads, q_len, _), (_, kv_heads, kv_len, _) = problem.query.shape, problem.key.shape
+        mask, group = NO_MASK, heads // kv_heads
+        if problem.tiles is None:
+            pass
+        elif self.role is Role.DECODE:
+            mask = mask_arguments(self.gpu, problem.tiles, (q_len, tiling.inner), group, keys_are_outer=False)
+        elif self.role is Role.KEY_GRADIENTS:
+            mask = mask_arguments(self.gpu, problem.tiles, (tiling.inner, tiling.outer), 1, keys_are_outer=True)
+        else:
+            mask = mask_arguments(self.gpu, problem.tiles, (tiling.outer, tiling.inner), 1, keys_are_outer=False)
+        captures = pack_captures(problem.mods.captures, problem.mods.parameters)
+        return Call(batch, heads, group, q_len, kv_len, problem.scale, captures, *mask)
+
+    def _grain(self) -> tuple[int, int]:
+        tiles = self.problem.tiles
+        if tiles is None:
+            return LONGEST_SIDE, LONGEST_SIDE
+        sides = zip(tiles.block_size, tiles.lengths, strict=True)
+        q, kv = [LONGEST_SIDE if size == length else math.gcd(size, LONGEST_SIDE) for size, length in sides]
+        if self.role is Role.DECODE:  # its one outer tile has every query of every head in a group
+            heads_differ = 1 < tiles.planes.shape[1] != self.problem.key.shape[1]
+            return 0 if heads_differ or tiles.planes.shape[2] > 1 else LONGEST_SIDE, kv
+        return (kv, q) if self.role is Role.KEY_GRADIENTS else (q, kv)
+
+    def _has_ampere_instructions(self) -> bool:
+        target = self.gpu.chip.target
+        return target.backend == "cuda" and target.arch >= 80
+
+    def _mods(self) -> RenderedMods:
+        coarse_tanh = self.kind.dtype == torch.bfloat16 and self._has_ampere_instructions()
+        return render_mods(self.problem.mods.program, self.kind.trained, self.kind.scale_is_positive, coarse_tanh)
+
+    def _precision(self) -> str:
+        """Three TF32 products are as accurate as one in float32, and several times as fast."""
+        if self.kind.dtype != torch.float32 or not self._has_ampere_instructions():
+            return "ieee"
+        return "tf32" if self.kind.allows_tf32 else "tf32x3"

@@ -1,0 +1,148 @@
+"""The configurations of a kernel: how they rank, and which can fit a chip."""
+
+import enum
+import itertools
+from typing import NamedTuple
+
+from ...runtime.triton_launcher import Chip
+from .kernels.rows import part_edges
+
+LONGEST_SIDE = 128
+_SIDES = LONGEST_SIDE, 64, 32, 16
+_WARP_ROWS = 16  # the fewest rows that a warp multiplies
+_MAX_THREADS = 1024
+_REGISTERS = 255  # of a thread
+_ROOMY_REGISTERS = 200  # leaves some for addresses and mods
+
+
+class Role(enum.Enum):
+    FORWARD = enum.auto()
+    DECODE = enum.auto()
+    QUERY_GRADIENTS = enum.auto()
+    KEY_GRADIENTS = enum.auto()
+
+
+class Tiling(NamedTuple):
+    outer: int
+    inner: int
+    warps: int
+    stages: int
+    twice: bool = False  # whether the gradients of the keys and of the values each have a sweep of their own
+
+
+class Work(NamedTuple):
+    """What a tiling has to suit.
+
+    Attributes:
+        tallest: the longest outer side that there are rows for.
+        grain: the longest outer and inner sides with which every tile lies within one block of the mask.
+    """
+
+    role: Role
+    qk_width: int
+    v_width: int
+    itemsize: int
+    tallest: int
+    grain: tuple[int, int]
+
+    def straddles(self, tiling: Tiling) -> bool:
+        return tiling.outer > self.grain[0] or tiling.inner > self.grain[1]
+
+    @property
+    def columns(self) -> tuple[int, int]:
+        """The widths as tiles hold them."""
+        return part_edges(self.qk_width)[-1], part_edges(self.v_width)[-1]
+
+
+# The winners on an H100 in 16 bits, by role and the greatest head size that they serve.
+_MEASURED_ON_HOPPER = {
+    (Role.FORWARD, 64): Tiling(128, 64, 4, 3),
+    (Role.FORWARD, 128): Tiling(128, 64, 8, 3),
+    (Role.FORWARD, 256): Tiling(128, 64, 8, 2),
+    (Role.QUERY_GRADIENTS, 64): Tiling(128, 64, 8, 3),
+    (Role.QUERY_GRADIENTS, 128): Tiling(128, 64, 8, 3),
+    (Role.QUERY_GRADIENTS, 256): Tiling(128, 32, 8, 3),
+    (Role.KEY_GRADIENTS, 64): Tiling(64, 64, 4, 3),
+    (Role.KEY_GRADIENTS, 128): Tiling(128, 64, 8, 3),
+    (Role.KEY_GRADIENTS, 256): Tiling(128, 32, 8, 3, twice=True),
+}
+
+
+def ranked(work: Work, chip: Chip) -> list[Tiling]:
+    measured = None
+    if chip.target.arch == 90 and work.itemsize == 2:
+        measured = _MEASURED_ON_HOPPER.get((work.role, max(64, 1 << (max(work.columns) - 1).bit_length())))
+
+    def demerits(tiling: Tiling) -> tuple[float, ...]:
+        straddles_needlessly = work.straddles(tiling) and min(work.grain) >= 32
+        excess = max(_registers(tiling, work, chip) - _ROOMY_REGISTERS, 0)
+        return straddles_needlessly, tiling != measured, excess, _cost(tiling, work, chip)
+
+    return sorted(_candidates(work, chip), key=demerits)
+
+
+def fits(tiling: Tiling, work: Work, chip: Chip) -> bool:
+    """Some spilled registers are borne, since the widest heads leave no choice."""
+    return (
+        tiling.warps * chip.target.warp_size <= _MAX_THREADS
+        and _shared_bytes(tiling, work, chip) <= chip.shared_bytes
+        and _registers(tiling, work, chip) <= 2 * _REGISTERS
+    )
+
+
+def _candidates(work: Work, chip: Chip) -> list[Tiling]:
+    stages = (2, 1) if chip.target.backend == "hip" else (3, 2, 1)
+    sweeps = (False, True) if work.role is Role.KEY_GRADIENTS else (False,)
+    return [
+        tiling
+        for tiling in itertools.starmap(Tiling, itertools.product(_SIDES, _SIDES, (4, 8), stages, sweeps))
+        if tiling.outer <= work.tallest
+        and (tiling.inner <= tiling.outer or work.role is Role.DECODE)
+        and (tiling.warps == 4 or tiling.warps * _WARP_ROWS <= tiling.outer)
+    ]
+
+
+def _cost(tiling: Tiling, work: Work, chip: Chip) -> float:
+    """A rough time for each score. Long sides reuse what is loaded, and stages hide the wait for it."""
+    if work.role is Role.DECODE:  # bound by memory, so two programs on a multiprocessor beat one with longer tiles
+        crowded = 2 * _shared_bytes(tiling, work, chip) > chip.shared_bytes
+        return (2 / tiling.outer + 1 / tiling.inner) * (1 + 2 / tiling.stages**2) * (1.1 if crowded else 1)
+    spread = 1 + 1 / tiling.warps if chip.target.backend == "hip" else 1
+    return (
+        (1 / 16 + 2 / tiling.outer + 1 / tiling.inner) * (1 + 0.3 / tiling.stages**2) * (1 + tiling.twice / 4) * spread
+    )
+
+
+def _multiplies_from_shared_memory(tiling: Tiling, chip: Chip) -> bool:
+    """Hopper's and data-centre Blackwell's tensor cores do, for tiles of 64 rows or more."""
+    return chip.target.backend == "cuda" and 90 <= chip.target.arch < 120 and tiling.outer >= 64
+
+
+def _held_bytes(tiling: Tiling, work: Work) -> int:
+    """Of the outer tile's operands."""
+    qk, v = work.columns
+    return tiling.outer * (qk if work.role in (Role.FORWARD, Role.DECODE) else qk + v) * work.itemsize
+
+
+def _shared_bytes(tiling: Tiling, work: Work, chip: Chip) -> int:
+    """A low estimate. The compiler has the last word."""
+    stage = tiling.inner * sum(work.columns) * work.itemsize
+    if _multiplies_from_shared_memory(tiling, chip):
+        return _held_bytes(tiling, work) + tiling.stages * stage
+    streamed = (tiling.stages - 1) * stage or stage // 2
+    return streamed + (_held_bytes(tiling, work) if chip.target.backend == "cuda" else 0)
+
+
+def _registers(tiling: Tiling, work: Work, chip: Chip) -> float:
+    """That each thread needs for tiles."""
+    qk, v = work.columns
+    match work.role:
+        case Role.FORWARD | Role.DECODE:
+            columns = v + tiling.inner * 3 // 2
+        case Role.QUERY_GRADIENTS:
+            columns = qk + tiling.inner * 2
+        case Role.KEY_GRADIENTS:
+            columns = (max(qk, v) if tiling.twice else qk + v) + tiling.inner * 2
+    operands = 0 if _multiplies_from_shared_memory(tiling, chip) else _held_bytes(tiling, work) // 8
+    split_floats = work.itemsize / 2  # a float32 operand is multiplied as two halves
+    return (tiling.outer * columns * split_floats + operands) / (tiling.warps * chip.target.warp_size)

@@ -1,0 +1,95 @@
+"""Renders graphs as Triton functions, whose arguments are scalars or tiles that broadcast against one another.
+
+The text holds nothing of the user's but numbers.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from .graph import PROVEN, Axis, Node, Number, walk
+from .ops import OPS
+from .program import Layout
+from .render_c import element_offset
+
+POSITION = ("b", "h", "q", "kv")
+
+
+def render_module(functions: Iterable[str], coarse_tanh: bool = False) -> str:
+    imports = (
+        f"from {__package__}.triton_support import *\n"
+        f"from {__package__}.triton_support import {'coarse' if coarse_tanh else 'exact'}_tanh as fast_tanh\n"
+    )
+    return "\n\n".join([imports, *functions])
+
+
+def render_function(name: str, arguments: Sequence[str], result: Node, layouts: Sequence[Layout]) -> str:
+    """A function of what `pack_captures` returns, and of `arguments`: the inputs that `result` may read."""
+    body = _Body(layouts)
+    returned = body.emit(result)
+    head = f"@triton.jit\ndef {name}({', '.join(['captures', *arguments])}):\n"
+    return f"{head}{''.join(body.lines)}    return {returned}\n"
+
+
+def pack_captures(captures: Sequence[Tensor], parameters: Sequence[Number]) -> tuple[object, ...]:
+    """A tuple for each capture, then one of the parameters. That ends in a spare, so that no tuple is empty."""
+    described = [(capture, *capture.shape, *capture.stride()) for capture in captures]
+    return (*described, (*[value if type(value) is float else int(value) for value in parameters], 0))
+
+
+def rounds_every_step(*roots: Node) -> bool:
+    """Whether the graphs forbid fusing a product into a sum. Triton can only be told so for a whole kernel."""
+    return any(node.op == "fit" and node.value == node.dtype for node in walk(*roots))
+
+
+def _type(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch", "tl")
+
+
+def _literal(value: Number, dtype: torch.dtype) -> str:
+    scalar = f"tl.full((), {repr(value) if math.isfinite(value) else f'float({str(value)!r})'}, {_type(dtype)})"
+    return f"{scalar} * -1" if repr(value) == "-0.0" else scalar  # `full` drops the sign of a zero
+
+
+class _Body:
+    def __init__(self, layouts: Sequence[Layout]) -> None:
+        self.layouts = layouts
+        self.lines: list[str] = []
+        self.names: dict[Node, str] = {}
+
+    def emit(self, root: Node) -> str:
+        for node in walk(root):
+            if node not in self.names:
+                expression = self._expression(node, [self.names[arg] for arg in node.args])
+                self.names[node] = f"v{len(self.lines)}"
+                self.lines.append(f"    {self.names[node]} = {expression}\n")
+        return self.names[root]
+
+    def _expression(self, node: Node, args: list[str]) -> str:
+        held = _type(node.dtype)
+        match node.op:
+            case "const":
+                return _literal(node.value, node.dtype)
+            case "input":
+                return f"{'(q - kv)' if node.value == 'diagonal' else node.value}.to({held})"
+            case "parameter":
+                return f"tl.full((), captures[{len(self.layouts)}][{node.value}], {held})"
+            case "size" | "stride":
+                slot, dimension = node.value
+                place = 1 + dimension + (self.layouts[slot].rank if node.op == "stride" else 0)
+                return f"captures[{slot}][{place}].to({held})"
+            case "load":
+                slot = node.value[0]
+                return (
+                    f"tl.load(captures[{slot}][0] + {self.emit(element_offset(node, self.layouts[slot]))}).to({held})"
+                )
+            case "cast":
+                return f"{args[0]}.to({held})"
+            case "fit":
+                return f"{args[0]}.to({_type(node.value)}).to({held})"
+        op = OPS[node.op]
+        is_fast = node.dtype == torch.float32 and node.reads & (Axis.SCORE | Axis.GRAD)
+        cheaper = op.triton_proven if node.value == PROVEN else op.triton_fast if is_fast else None
+        return (cheaper or op.triton).format(*args)

@@ -1,0 +1,109 @@
+"""Stand-ins for a GPU: one that interprets the Triton kernels on CPU tensors, and one that only compiles them."""
+
+import contextlib
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.language.extra import libdevice
+
+from pliant.backends import triton as backend
+from pliant.runtime import triton_launcher
+from pliant.runtime.triton_launcher import Chip, Gpu
+from pliant.runtime.tuner import DoesNotFitError
+
+EXACT_FUNCTIONS = "exp", "exp2", "expm1", "log", "log2", "log1p", "rsqrt", "pow", "fmod", "trunc", "erf"
+EXACT_FUNCTIONS += "sin", "cos", "tan", "tanh"
+KIB = 1024
+# The most shared memory that one block may use, from the CUDA programming guide and AMD's CDNA 3 manual.
+CHIPS = {
+    "sm_80": Chip("A100", GPUTarget("cuda", 80, 32), 163 * KIB, 108),
+    "sm_86": Chip("RTX 3090", GPUTarget("cuda", 86, 32), 99 * KIB, 82),
+    "sm_90": Chip("H100", GPUTarget("cuda", 90, 32), 227 * KIB, 132),
+    "sm_100": Chip("B200", GPUTarget("cuda", 100, 32), 227 * KIB, 148),
+    "sm_120": Chip("RTX 5090", GPUTarget("cuda", 120, 32), 99 * KIB, 170),
+    "gfx942": Chip("MI300X", GPUTarget("hip", "gfx942", 64), 64 * KIB, 304),
+}
+
+
+class StandIn(Gpu):
+    def __init__(self, chip):
+        super().__init__(0)
+        self.chip, self.loaded, self.launched = chip, [], []
+
+    def stream(self):
+        return 0
+
+    @contextlib.contextmanager
+    def installed(self):
+        triton_launcher.gpu_of.cache_clear()
+        as_the_gpu = mock.patch.object(triton_launcher, "Gpu", lambda index: self)
+        with as_the_gpu, mock.patch.object(backend, "_DEVICE_TYPES", ("cpu",)):
+            yield self
+        triton_launcher.gpu_of.cache_clear()
+
+
+class Compiler(StandIn):
+    """Results are left unwritten."""
+
+    def load(self, function, arguments, options):
+        kernel = triton_launcher.compile_for(self.chip.target, function, arguments, options)
+        self.loaded.append(kernel)
+        if kernel.metadata.shared > self.chip.shared_bytes:
+            raise DoesNotFitError(f"it needs {kernel.metadata.shared} of shared memory")
+        return kernel
+
+    def launch(self, kernel, programs, arguments):
+        self.launched.append(kernel)
+
+
+class Interpreter(StandIn):
+    """Needs TRITON_INTERPRET=1 from before Triton's import."""
+
+    def __init__(self):
+        super().__init__(CHIPS["sm_90"]._replace(multiprocessors=6))
+
+    def load(self, function, arguments, options):
+        self.loaded.append(function)
+        return function
+
+    def launch(self, kernel, programs, arguments):
+        self.launched.append(kernel)
+        with np.errstate(all="ignore"):
+            kernel[(programs,)](*map(_as_on_a_gpu, arguments))
+
+
+def _as_on_a_gpu(argument):
+    """The interpreter leaves a float as Python's own."""
+    if not hasattr(argument, "scale"):
+        return argument
+    return argument._replace(scale=_tensor(np.array([argument.scale], np.float32), tl.float32))
+
+
+def _tensor(data, kind):
+    return tl.tensor(triton.runtime.interpreter.TensorHandle(data, kind.scalar), kind)
+
+
+def complete_the_interpreter():
+    """It lacks libdevice, and it spends most of its time patching the language again at every call of a function."""
+    interpreter = triton.runtime.interpreter
+
+    def through_torch(function):
+        def call(*arguments):
+            result = function(*(torch.tensor(x.handle.data) for x in arguments)).numpy()
+            is_tile = any(x.type.is_block() for x in arguments)
+            return _tensor(
+                result, tl.block_type(arguments[0].dtype, list(result.shape)) if is_tile else arguments[0].dtype
+            )
+
+        return call
+
+    for name in EXACT_FUNCTIONS:
+        setattr(libdevice, name, through_torch(getattr(torch, name)))
+    libdevice.rint = through_torch(torch.round)
+    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
