@@ -43,7 +43,7 @@ MOD_FUNCTION float exp(float x) { return exp2(x * float(LOG2E)); }
 MOD_FUNCTION float sigmoid(float x) { return 1 / (1 + exp(-x)); }
 
 MOD_FUNCTION float expm1(float x) {
-  const float near = Exp2<float>::of(at_least(x * float(LOG2E), -64)).less_one(), far = exp(x);
+  const float near = Exp2<float>::of<7>(at_least(x * float(LOG2E), -64)).less_one(), far = exp(x);
   return x > 32 ? far : near;
 }
 

@@ -40,17 +40,21 @@ class Compiler(NamedTuple):
 
 
 def compiler() -> Compiler:
-    found = _probe(os.environ.get("CXX") or "c++")
+    found = _probe(os.environ.get("CXX"))
     if isinstance(found, str):
         raise ToolchainError(found)
     return found
 
 
+def has_compiler() -> bool:
+    return isinstance(_probe(os.environ.get("CXX")), Compiler)
+
+
 @functools.cache
-def _probe(name: str) -> Compiler | str:
+def _probe(command: str | None) -> Compiler | str:
     """A failure is remembered too, so that calls on the reference back end do not each start a process."""
     try:
-        return compiler_for(*shlex.split(name), *_NATIVE)
+        return compiler_for(*shlex.split(command or "c++"), *_NATIVE)
     except (ToolchainError, ValueError) as error:
         return f"there is no working C++ compiler ({error}). {_ADVICE}"
 

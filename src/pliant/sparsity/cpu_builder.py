@@ -21,6 +21,8 @@ from .tile_map import empty_planes
 
 
 def build_planes(mask: DenseMod, geometry: Geometry) -> Tensor:
+    if not host.has_compiler():  # attention gives the one warning for both
+        return torch_builder.build_planes(mask, geometry)
     mods, planes = mask.mods, empty_planes(geometry.slices, geometry.grid, geometry.device)
     saw_poison = planes.new_zeros((), dtype=torch.bool)
     captures = mods.captures + summarise(block_bounds(mods.program), mods, geometry)

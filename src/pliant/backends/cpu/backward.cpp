@@ -63,13 +63,14 @@ struct Queries {
 
 // Replaces a tile's scores by their weights, and the gradients of the weights by those of the scores.
 // Both are exactly 0 where a position is hidden and in spare lanes, whatever NaN lies there.
-static void weigh(const Scores scores, Real* grads, const Queries& queries, int keys, int lanes) {
+static void weigh(Real* scores, Real unit, Real* grads, const Queries& queries, int keys, int lanes) {
+  const Exponential exponential(1);
   for (int lane = 0; lane < round_up(lanes, DEPTH_STEP); lane += LANES) {
     const Reals lse = load(queries.lse() + lane), expected = load(queries.expected() + lane);
-    for (int key = 0, at = lane; key < keys; ++key, at += PITCH) {
-      const Reals score = scores.at(key, lane), weight = weight_of(score - lse);
+    for (int at = lane; at < keys * PITCH; at += PITCH) {
+      const Reals score = load(scores + at), weight = exponential(score * unit - lse);
       const Truths is_seen = (score != -INFINITE) & (lse != -INFINITE);
-      store(scores.tile + at, is_seen ? weight : Reals{});
+      store(scores + at, is_seen ? weight : Reals{});
       store(grads + at, is_seen ? weight * (load(grads + at) - expected) : Reals{});
     }
   }
@@ -183,10 +184,9 @@ class Differentiator {
 
   void add_tile(const Strip& strip, const Queries& queries, Span tile, Left key_columns) {
     const int lanes = strip.lanes();
-    const Scores scores = scorer.score(strip, tile, keys.left_by_features(), queries.query_by_features);
-    const Matrix weights{scores.tile, PITCH};
+    const Matrix weights = scorer.score(strip, tile, keys.left_by_features(), queries.query_by_features);
     multiply({values.left_by_features(), queries.grad_by_features, grads, words_in(p.value_width), false}, tile.count, lanes);
-    weigh(scores, grads.data, queries, tile.count, lanes);
+    weigh(weights.data, p.unit(), grads.data, queries, tile.count, lanes);
     for (int head = 0, lane = 0; job.derivative && head < strip.heads; ++head, lane += strip.queries)
       job.derivative(captures_of(job), patch_of(strip, head, tile), p.scale, scorer.raw[0] + lane, grads[0] + lane, copy);
 

@@ -14,18 +14,29 @@ struct Job {
   }
 };
 
+// Four rows at a time, so that the loop does not wait for each maximum.
+INLINE Reals highest_in(Matrix tile, int rows) {
+  Reals highest = splat(-INFINITE);
+  for (int row = 0; row < rows; row += 4)
+    highest = max(max(max(load(tile[row]), load(tile[row + 1])), max(load(tile[row + 2]), load(tile[row + 3]))), highest);
+  return highest;
+}
+
 // The running softmax of a strip: for each lane the greatest score, and the sums of weights and of weighted values.
 struct Softmax {
-  Real *peak, *total;
-  Matrix weighted;
-  int width;
+  const int width;
+  const Exponential exponential;
+  Real *const peak, *const total;
+  const Matrix weighted;
 
-  static i64 rows_for(int width) { return 2 + padded(width); }
+  static i64 rows_for(const Problem& p) { return 2 + padded(p.value_width); }
 
-  Softmax(Matrix all, i64 index, int width) : width(width) {
-    const Matrix own = all.from(index * rows_for(width));
-    peak = own[0], total = own[1], weighted = own.from(2);
-  }
+  Softmax(const Problem& p, Real* all, i64 index)
+      : width(p.value_width),
+        exponential(p.unit()),
+        peak(all + index * rows_for(p) * PITCH),
+        total(peak + PITCH),
+        weighted{total + PITCH, PITCH} {}
 
   void clear(int lanes) const {
     for (int lane = 0; lane < lanes; lane += LANES) {
@@ -39,36 +50,33 @@ struct Softmax {
     const Reals old = load(peak + lane), raised = max(highest, old), shift = raised == -INFINITE ? Reals{} : raised;
     store(peak + lane, raised);
     if (any((raised > old) & (old > -INFINITE))) {
-      const Reals shrink = weight_of(old - shift);
+      const Reals shrink = exponential(old - shift);
       store(total + lane, load(total + lane) * shrink);
       for (int row = 0; row < width; ++row) store(weighted[row] + lane, load(weighted[row] + lane) * shrink);
     }
     return shift;
   }
 
-  // Replaces a tile's scores by their weights.
-  void weigh(const Scores scores, int keys, int lanes) const {
-    const Matrix tile{scores.tile, PITCH};
+  // Replaces a tile's scores by their weights, as words for a sum over the keys.
+  void weigh(Real* scores, int keys, int lanes) const {
+    const Matrix tile{scores, PITCH};
+    const int rows = round_up(keys, max(DEPTH_STEP, 4));
+    fill(tile[keys], (rows - keys) * PITCH, -INFINITE);
     for (int lane = 0; lane < lanes; lane += LANES) {
-      Reals highest = splat(-INFINITE), sum{};
-      for (int key = 0; key < keys; ++key) {
-        const Reals score = scores.at(key, lane);
-        store(tile[key] + lane, score);
-        highest = max(score, highest);
-      }
-      const Reals shift = raise(lane, highest);
-      for (int key = 0; key < keys; ++key) {
-        const Reals weight = weight_of(load(tile[key] + lane) - shift);
-        store(tile[key] + lane, weight);
+      const Reals shift = raise(lane, highest_in(tile.from(0, lane), rows));
+      Reals sum{};
+      to_words_by_rows(tile.from(0, lane), keys, [&](Reals score) {
+        const Reals weight = exponential(score - shift);
         sum += weight;
-      }
+        return weight;
+      });
       store(total + lane, load(total + lane) + sum);
     }
   }
 
   void absorb(const Softmax& other, int lanes) const {
     for (int lane = 0; lane < lanes; lane += LANES) {
-      const Reals theirs = load(other.peak + lane), share = weight_of(theirs - raise(lane, theirs));
+      const Reals theirs = load(other.peak + lane), share = exponential(theirs - raise(lane, theirs));
       store(total + lane, load(total + lane) + share * load(other.total + lane));
       for (int row = 0; row < width; ++row)
         store(weighted[row] + lane, load(weighted[row] + lane) + share * load(other.weighted[row] + lane));
@@ -93,7 +101,7 @@ static void write_results(const Job& job, const Strip& strip, const Softmax& sof
   for (int head = 0, lane = 0; head < strip.heads; ++head) {
     const i64 first = job.problem.statistic_index(strip, head);
     for (i64 index = first; index < first + strip.queries; ++index, ++lane) {
-      const Real peak = softmax.peak[lane], total = softmax.total[lane];
+      const Real peak = softmax.peak[lane] * job.problem.unit(), total = softmax.total[lane];
       job.lse[index] = peak + logarithm(total);
       if (job.max_scores) job.max_scores[index] = total == total ? peak : total;
     }
@@ -108,14 +116,14 @@ class Attender {
         scorer(p, captures_of(job), arena),
         keys(arena, KEYS, p.width),
         values(arena, KEYS, p.value_width),
-        own_states(arena.take(p.strips_per_band * Softmax::rows_for(p.value_width), PITCH)),
+        own_states(arena.take(p.strips_per_band * Softmax::rows_for(p), PITCH)),
         spare(arena.take(QUERIES, pitch_for(p.value_width))) {
     for (int i = 0; i < p.strips_per_band; ++i) query_rows[i] = Rows(arena, QUERIES, p.width);
   }
 
   void run(i64 task) {
     band = job.band(task / p.parts);
-    states = p.parts == 1 ? own_states : Matrix{job.partials, PITCH};
+    states = p.parts == 1 ? own_states.data : job.partials;
     first_state = p.parts == 1 ? 0 : task * p.strips_per_band;
     for (int i = 0; i < band.count; ++i) {
       read_strip(query_rows[i], p.query, band.strips[i]);
@@ -131,11 +139,12 @@ class Attender {
   const Problem& p;
   Scorer scorer;
   Rows keys, values, query_rows[MAX_STRIPS];
-  Matrix own_states, spare, states, queries[MAX_STRIPS];
+  Matrix own_states, spare, queries[MAX_STRIPS];
+  Real* states;
   i64 first_state;
   Band band;
 
-  Softmax softmax(int strip) const { return Softmax(states, first_state + strip, p.value_width); }
+  Softmax softmax(int strip) const { return Softmax(p, states, first_state + strip); }
 
   void attend(Span tile) {
     Left value_columns{};
@@ -147,9 +156,8 @@ class Attender {
         values.read(0, p.value, band.b, band.kv_head, tile.first, tile.count);
         value_columns = values.left_by_positions();
       }
-      const Scores scores = scorer.score(strip, tile, keys.left_by_features(), queries[i]);
-      softmax(i).weigh(scores, tile.count, strip.lanes());
-      const Matrix weights = pair_rows({scores.tile, PITCH}, tile.count, strip.lanes());
+      const Matrix weights = scorer.score(strip, tile, keys.left_by_features(), queries[i]);
+      softmax(i).weigh(weights.data, tile.count, strip.lanes());
       multiply({value_columns, weights, softmax(i).weighted, words_in(tile.count), true}, p.value_width, strip.lanes());
     }
   }
@@ -165,7 +173,7 @@ class Merger {
     const Band band = job.band(task);
     for (int i = 0; i < band.count; ++i) {
       const auto part = [&](i64 number) {
-        return Softmax({job.partials, PITCH}, (task * p.parts + number) * p.strips_per_band + i, p.value_width);
+        return Softmax(p, job.partials, (task * p.parts + number) * p.strips_per_band + i);
       };
       for (i64 number = 1; number < p.parts; ++number) part(0).absorb(part(number), band.strips[i].lanes());
       write_results(job, band.strips[i], part(0), spare);

@@ -106,7 +106,8 @@ def _pack_problem(problem: Problem, shape: Shape, plan: Plan) -> bytes:
         address, *steps = _tensor(tiles.planes)[:4]
         mask = [address, *(step // 2 for step in steps), *tiles.block_size, sources.mask_function(program)]
     tensors = *_tensor(problem.query), *_tensor(problem.key), *_tensor(problem.value)
-    return struct.pack("22qd13q", *tensors, *shape, problem.scale, *mask, sources.score_function(program), *plan)
+    score = sources.score_function(program, 2**-64 < problem.scale < 2**64)
+    return struct.pack("22qd13q", *tensors, *shape, problem.scale, *mask, score, *plan)
 
 
 def _tensor(x: Tensor) -> tuple[int, ...]:

@@ -46,6 +46,9 @@ struct Problem {
   ScoreMod* score;  // null for none
   i64 heads_per_strip, strips, strips_per_band, bands, parts;  // see plan.py
 
+  // Without a score mod the scale is positive, and a tile keeps `q . k`: the exponential takes the scale for nothing.
+  INLINE Real unit() const { return score ? 1 : scale; }
+
   // Long bands come first, so that the threads end together: those of global tokens, then those of a causal mask.
   INLINE i64 band_in_turn(i64 turn) const { return turn ? bands - turn : 0; }
 

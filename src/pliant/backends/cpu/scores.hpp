@@ -42,18 +42,13 @@ INLINE Patch patch_of(const Strip& strip, int head, Span keys) {
   return {strip.b, strip.h + head, strip.q, keys.first, strip.queries, keys.count};
 }
 
-// A tile whose scale and mask are applied as it is read.
-struct Scores {
-  Real* tile;
-  const Real* veil;  // null if all is visible
-  Real factor;
+// e^(x * unit), where that is up to about 1. A negligible weight becomes 0, as subnormal products are very slow on x86.
+struct Exponential {
+  static constexpr int TERMS = PAIRED ? 4 : Format<Real>::SERIES_TERMS;  // 4 are a hundredth of a bfloat16 rounding
+  const Real rate, negligible;
 
-  INLINE Reals at(int key, int lane) const {
-    const Reals score = load(tile + key * PITCH + lane) * factor;
-    if (!veil) return score;
-    const Reals cover = load(veil + key * PITCH + lane);
-    return cover == 0 ? score : cover;
-  }
+  explicit Exponential(Real unit) : rate(unit * LOG2E), negligible(-0.75 * Format<Real>::BIAS / rate) {}
+  INLINE Reals operator()(Reals x) const { return x < negligible ? Reals{} : Exp2<Reals>::of<TERMS>(x * rate).value(); }
 };
 
 class Scorer {
@@ -86,11 +81,13 @@ class Scorer {
     return shows_any(strip.lanes(), keys.count);
   }
 
-  Scores score(const Strip& strip, Span keys, Left key_rows, Matrix queries) {
+  // In multiples of the problem's `unit`.
+  Matrix score(const Strip& strip, Span keys, Left key_rows, Matrix queries) {
     multiply({key_rows, queries, raw, words_in(p.width), false}, keys.count, strip.lanes());
     for (int head = 0, lane = 0; p.score && head < strip.heads; ++head, lane += strip.queries)
       p.score(captures, patch_of(strip, head, keys), p.scale, raw[0] + lane, modified[0] + lane);
-    return {modified.data, is_veiled ? veil.data : nullptr, p.score ? 1 : Real(p.scale)};
+    if (is_veiled) hide(strip.lanes(), keys.count);
+    return modified;
   }
 
  private:
@@ -110,6 +107,15 @@ class Scorer {
       const Real cover = live ? 0 : full ? not_a_number() : -INFINITE;
       for (const i64 end = min<i64>((column + 1) * kv_size, keys.end()); kv < end; ++kv)
         fill(veil[kv - keys.first] + head * strip.queries + (q - strip.q), q_end - q, cover);
+    }
+  }
+
+  void hide(int lanes, int keys) const {
+    for (int lane = 0; lane < lanes; lane += LANES) {
+      for (int place = lane; place < keys * PITCH; place += PITCH) {
+        const Reals cover = load(veil.data + place);
+        store(modified.data + place, cover == 0 ? load(modified.data + place) : cover);
+      }
     }
   }
 

@@ -52,12 +52,12 @@ class Derivative(NamedTuple):
 
 @functools.cache
 def forward_pass(dtype: torch.dtype) -> tuple[int, ...]:
-    return host.load(_pass_source("forward.cpp", dtype), "attend", "merge")
+    return host.load(pass_source("forward.cpp", dtype), "attend", "merge")
 
 
 @functools.cache
 def backward_pass(dtype: torch.dtype) -> int:
-    return host.load(_pass_source("backward.cpp", dtype), "differentiate")[0]
+    return host.load(pass_source("backward.cpp", dtype), "differentiate")[0]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -67,9 +67,9 @@ def mask_function(program: Program) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def score_function(program: Program) -> int:
-    """0 where there is no score mod."""
-    if program.score.op == "input":
+def score_function(program: Program, scale_is_ordinary: bool) -> int:
+    """0 where there is no score mod, and the scale is one that the exponential can take over."""
+    if program.score.op == "input" and scale_is_ordinary:
         return 0
     mod = render_mod(on_raw_scores([program.score]), program)
     return host.load(_source("score.cpp", program.score.dtype, {"mod.h": mod}), "score")[0]
@@ -112,7 +112,7 @@ def _render_scatters(scatters: tuple[Scatter, ...], trained: dict[int, Trained],
     return f"{''.join(functions)}{head} {{\n{''.join(calls)}}}\n"
 
 
-def _pass_source(name: str, dtype: torch.dtype) -> host.Source:
+def pass_source(name: str, dtype: torch.dtype) -> host.Source:
     is_bfloat16 = dtype == torch.bfloat16
     constants = {"IS_BFLOAT16": is_bfloat16, "HAS_AMX": is_bfloat16 and host.may_use_amx(host.compiler())}
     stored = f"typedef {C_TYPES[dtype]} Stored;\n{render_constants(constants)}"

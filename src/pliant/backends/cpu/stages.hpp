@@ -22,7 +22,7 @@ INLINE void evaluate(const Captures& c, Patch at, Real scale, const Real* scores
     for (int j = 0; j < keys; ++j) mod.stage_gathered(c, scale, b, h, q + i, kv + j, q + i - kv - j, j * PITCH + i);
 
   for (int j = 0; j < keys; ++j) {
-    for (int i = 0; i < queries; ++i) {
+    for (int i = 0; i < queries; ++i) {  // the loop that must vectorise
       const int place = j * PITCH + i;
       Mod::Result results[RESULTS];
       mod.finish(c, READS_SCORE ? scores[place] : 0, READS_GRAD ? grads[place] : 0, i, j,

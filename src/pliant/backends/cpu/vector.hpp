@@ -84,9 +84,3 @@ template <class T> INLINE void transpose_square(const T* from, i64 from_pitch, T
   }
   UNROLLED for (int i = 0; i < LANES; ++i) store(to + i * to_pitch, rows[i]);
 }
-
-// e^x for x up to about 0. A negligible weight becomes 0 outright, since subnormal products are very slow on x86.
-INLINE Reals weight_of(Reals x) {
-  constexpr Real negligible = -Format<Real>::BIAS * LN2 * 0.75;
-  return x < negligible ? Reals{} : Exp2<Reals>::of(x * Real(LOG2E)).value();
-}
