@@ -15,7 +15,10 @@ def grid(batch, heads, q_len, kv_len, device):
 
 
 def dense_attention(q, k, v, score_mod=None, visible=None, scale=None):
-    """(output, lse, max). Mods run on broadcast index grids. `visible` is a mask mod or a bool tensor."""
+    """(output, lse, max). Mods run on broadcast index grids. `visible` is a mask mod or a bool tensor.
+
+    Both products and the softmax are in the dtype of `q`. The mod and the statistics get at least float32.
+    """
     batch, heads, q_len, width = q.shape
     k, v = (x.repeat_interleave(heads // k.shape[1], 1) for x in (k, v))
     positions = grid(batch, heads, q_len, k.shape[2], q.device)
@@ -26,19 +29,25 @@ def dense_attention(q, k, v, score_mod=None, visible=None, scale=None):
         scores = scores.masked_fill(~(visible(*positions) if callable(visible) else visible), -math.inf)
     blind = scores.isneginf().all(-1, keepdim=True)
     safe = scores.masked_fill(blind, 0)
-    out = safe.softmax(-1).masked_fill(blind, 0).to(q.dtype) @ v
+    out = safe.to(q.dtype).softmax(-1).masked_fill(blind, 0) @ v
     return out, safe.logsumexp(-1).masked_fill(blind[..., 0], -math.inf), scores.amax(-1)
 
 
-def outputs_and_gradients(attention, tensors, grad_out, grad_lse):
-    """`attention(*leaves)` gives (output, lse, ...). The leaves keep the strides of `tensors`."""
+def outputs_and_gradients(attention, tensors, seeds):
+    """`attention(*leaves)` gives (output, lse, ...). The leaves keep the strides of `tensors`.
+
+    Gives one list of results for each seed, a pair of gradients for the output and perhaps for lse.
+    """
     leaves = [x.detach().requires_grad_() for x in tensors]
     out, lse, *_ = attention(*leaves)
-    outputs, seeds = [out], [grad_out.to(out.dtype)]
-    if grad_lse is not None and lse.requires_grad:
-        outputs, seeds = [out, lse], [*seeds, grad_lse.to(lse.dtype)]
-    grads = torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True)
-    return [out.detach(), lse.detach(), *grads]
+
+    def results(grad_out, grad_lse):
+        outputs, grads = [out], [grad_out.to(out.dtype)]
+        if grad_lse is not None and lse.requires_grad:
+            outputs, grads = [out, lse], [*grads, grad_lse.to(lse.dtype)]
+        return out.detach(), lse.detach(), *torch.autograd.grad(outputs, leaves, grads, True, materialize_grads=True)
+
+    return [results(*seed) for seed in seeds]
 
 
 def assert_accurate(name, got, exact, plain, dtype):
@@ -75,13 +84,15 @@ def check(backend, q, k, v, score_mod=None, mask_mod=None, *, trained=(), block_
         return dense_attention(q, k, v, bound(tables), mask_mod if visible is None else visible, scale)
 
     tensors = [q, k, v, *trained]
-    grad_out = backend.randn(*q.shape[:3], v.shape[3]).to(q.dtype)
+    # The ratio of two rounding errors means little for a tensor of a few elements, so such a one is sampled again.
+    draws = 16 if q.itemsize == 2 and min(x.numel() for x in tensors) < 16 else 1
     grad_lse = backend.randn(*q.shape[:3]) if options.get("use_lse") else None
-    got = outputs_and_gradients(ours, tensors, grad_out, grad_lse)
-    exact = outputs_and_gradients(dense, [x.double() for x in tensors], grad_out, grad_lse)
-    plain = outputs_and_gradients(dense, tensors, grad_out, grad_lse) if q.itemsize == 2 else exact
+    seeds = [(backend.randn(*q.shape[:3], v.shape[3]).to(q.dtype), grad_lse) for _ in range(draws)]
+    got = outputs_and_gradients(ours, tensors, seeds)
+    exact = outputs_and_gradients(dense, [x.double() for x in tensors], seeds)
+    plain = outputs_and_gradients(dense, tensors, seeds) if q.itemsize == 2 else exact
     names = ["out", "lse", "dq", "dk", "dv", *(f"grad of capture {i}" for i in range(len(trained)))]
-    for row in zip(names, got, exact, plain, strict=True):
-        assert_accurate(*row, q.dtype)
-    assert [x.dtype for x in got[2:]] == [x.dtype for x in tensors]
-    return got
+    for i, name in enumerate(names):
+        assert_accurate(name, *(torch.stack([draw[i] for draw in way]) for way in (got, exact, plain)), q.dtype)
+    assert [x.dtype for x in got[0][2:]] == [x.dtype for x in tensors]
+    return list(got[0])

@@ -22,7 +22,7 @@ def test_dtypes(backend, mask_mod, width):
 @pytest.mark.parametrize("width", [64, 128])
 @pytest.mark.parametrize(("q_len", "kv_len"), [(1, 1), (2, 2), (1, 517), (129, 63), (257, 700), (1000, 130)])
 def test_lengths(backend, q_len, kv_len, width):
-    inputs = backend.inputs(q_len=q_len, kv_len=kv_len, width=width)
+    inputs = backend.inputs(2, 32 if q_len < 3 else 2, q_len, kv_len, width)
     check(backend, *inputs)
     check(backend, *inputs, mask_mod=lambda b, h, q, k: q + (kv_len - q_len) >= k)
 

@@ -104,12 +104,14 @@ def architecture(index: int) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def tensor_map(address: int, sizes: Sequence[int], byte_strides: Sequence[int], box: Sequence[int]) -> bytes:
-    """Describes a tensor of 16-bit elements to the copy engine, innermost dimension first, with the 128-byte swizzle.
+def tensor_map(address: int, shape: Sequence[int], strides: Sequence[int], rows: int) -> bytes:
+    """Describes a tensor of 16-bit elements to the copy engine, in swizzled boxes of `rows` by 64 elements.
 
     Reads past an edge give zeros, and writes there are dropped.
     """
     cu = driver()
+    sizes, box = shape[::-1], [64, rows] + [1] * (len(shape) - 2)
+    byte_strides = [2 * stride if size > 1 else 16 for size, stride in zip(shape, strides, strict=True)][-2::-1]
     encoded = checked(
         cu.cuTensorMapEncodeTiled(
             cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,

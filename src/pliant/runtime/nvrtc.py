@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..errors import ToolchainError
 from . import cache
 
-_FLAGS = ("-std=c++17", "--ptxas-options=-v")
+_FLAGS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
 
 
 class Source(NamedTuple):

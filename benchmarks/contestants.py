@@ -1,0 +1,75 @@
+"""pliant and its peers. Each makes `attend(query, key, value)` for a workload, or None if it has no such path."""
+
+import functools
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import flex_attention as pytorch
+from workloads import Mods, Workload
+
+import pliant
+
+
+def _bind(module, attention, workload: Workload, mods: Mods, backend: str):
+    _, kv_heads, kv_len, _ = workload.key_shape
+    mask = mods.mask_mod and pliant.create_block_mask(mods.mask_mod, mods.mask_batch, None, workload.q_len, kv_len)
+    if mask is not None and module is pytorch:  # its own builder holds the whole matrix, or compiles for 14 s
+        lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+        mask = pytorch.BlockMask.from_kv_blocks(*lists, mask_mod=mods.mask_mod, seq_lengths=mask.seq_lengths)
+    options = {"enable_gqa": kv_heads != workload.heads, "kernel_options": {"BACKEND": backend}}
+    return functools.partial(attention, score_mod=mods.score_mod, block_mask=mask, **options)
+
+
+def ours(workload: Workload, mods: Mods, backend: str = "AUTO"):
+    return _bind(pliant, pliant.flex_attention, workload, mods, backend)
+
+
+def flex(workload: Workload, mods: Mods, backend: str = "AUTO", mode: str | None = None):
+    return _bind(pytorch, torch.compile(pytorch.flex_attention, dynamic=False, mode=mode), workload, mods, backend)
+
+
+def cudnn(workload: Workload, mods: Mods):
+    if workload.built_in is None or set(workload.built_in) - {"causal"}:
+        return None
+
+    def attend(query, key, value):
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            options = {"is_causal": bool(workload.built_in), "enable_gqa": key.shape[1] != query.shape[1]}
+            return torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
+
+    return attend
+
+
+def flash_attention_4(workload: Workload, mods: Mods):
+    if workload.built_in is None:
+        return None
+    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
+
+    options = dict(workload.built_in)
+    lengths = options.pop("lengths", None)
+    if lengths is None:
+        return lambda *inputs: flash_attn_func(*(x.transpose(1, 2) for x in inputs), **options)[0].transpose(1, 2)
+    starts = torch.tensor([0, *lengths], device="cuda").cumsum(0).int()
+    options |= {
+        "cu_seqlens_q": starts,
+        "cu_seqlens_k": starts,
+        "max_seqlen_q": max(lengths),
+        "max_seqlen_k": max(lengths),
+    }
+
+    def attend(*inputs):
+        out = flash_attn_varlen_func(*(x.squeeze(0).transpose(0, 1) for x in inputs), **options)[0]
+        return out.transpose(0, 1).unsqueeze(0)
+
+    return attend
+
+
+OURS = {"pliant": ours, "pliant-triton": functools.partial(ours, backend="TRITON")}
+PEERS = {
+    "flex": flex,
+    "flex-tuned": functools.partial(flex, mode="max-autotune-no-cudagraphs"),
+    "flex-FLASH": functools.partial(flex, backend="FLASH"),
+    "FA4": flash_attention_4,
+    "cuDNN": cudnn,
+}
+CONTESTANTS = OURS | PEERS

@@ -1,0 +1,114 @@
+"""Times pliant's public API beside its peers on a GPU, and prints the table.
+
+Each workload compiles in a process of its own. When all have compiled, they are timed one after another.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+import torch._functorch.config
+from contestants import CONTESTANTS
+from report import draw_chart, table
+from timing import median_milliseconds, peak_mebibytes
+from workloads import WORKLOADS, Mods, Workload
+
+AGREEMENT = 2e-2  # of the norm; two right answers in bfloat16 differ by about 4e-3
+
+
+def visible_pairs(workload: Workload, mods: Mods) -> int:
+    batch, _, kv_len, _ = workload.key_shape
+    if mods.mask_mod is None:
+        return batch * workload.heads * workload.q_len * kv_len
+    b, q, kv = (torch.arange(n, device="cuda") for n in (mods.mask_batch or 1, workload.q_len, kv_len))
+    count = sum(int(mods.mask_mod(b[:, None, None], 0, rows[:, None], kv).sum()) for rows in q.split(2048))
+    return count * workload.heads * batch // len(b)
+
+
+def prepare(name: str, contestants: list[str], dtype: torch.dtype) -> tuple[dict, dict]:
+    """Compiles each contestant's passes, and checks their results against the first contestant's."""
+    workload, calls, failures, first_results = WORKLOADS[name], {}, {}, None
+    inputs, mods = workload.inputs("cuda", dtype), workload.mods("cuda")
+    grad_out = torch.randn_like(inputs[0])
+    for contestant in contestants:
+        try:
+            attend = CONTESTANTS[contestant](workload, mods)
+            if attend is None:
+                continue
+            passes, results = _passes(attend, inputs, [*inputs, *mods.trained], grad_out)
+            first_results = first_results or results
+            for got, expected in zip(results, first_results, strict=True):
+                difference = (got.float() - expected.float()).norm() / expected.float().norm()
+                if not difference < AGREEMENT:
+                    raise ValueError(f"differs from {contestants[0]} by {difference:.1e}")
+            calls |= {(contestant, direction): call for direction, call in passes.items()}
+        except Exception as error:  # a peer that cannot run a workload is a result too
+            failures[contestant] = traceback.format_exception_only(error)[0].strip()[:160]
+    return calls, {"failures": failures, "flops": 4 * workload.width * visible_pairs(workload, mods)}
+
+
+def _passes(attend, inputs, leaves, grad_out) -> tuple[dict, list[torch.Tensor]]:
+    out = attend(*inputs)
+    passes = {"forward": lambda: attend(*inputs)}
+    if not out.requires_grad:
+        return passes, [out]
+    passes["backward"] = lambda: torch.autograd.grad(out, leaves, grad_out, retain_graph=True)
+    return passes, [out.detach(), *passes["backward"]()]
+
+
+def measure(name: str, arguments: argparse.Namespace, all_prepared, card) -> dict:
+    torch._functorch.config.donated_buffer = False  # or a compiled peer's backward pass can run only once
+    try:
+        calls, result = prepare(name, arguments.contestants, getattr(torch, arguments.dtype))
+        torch.cuda.synchronize()
+    finally:
+        all_prepared.wait()
+    with card:
+        for (contestant, direction), ms in median_milliseconds(calls, arguments.rounds).items():
+            entry = {"ms": ms, "mib": peak_mebibytes(calls[contestant, direction])}
+            result.setdefault(direction, {})[contestant] = entry
+        torch.cuda.synchronize()
+    return result
+
+
+def run(arguments: argparse.Namespace) -> dict:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the workloads already fill the cores
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(arguments.workloads), context) as pool:
+        shared = manager.Barrier(len(arguments.workloads)), manager.Lock()
+        futures = {name: pool.submit(measure, name, arguments, *shared) for name in arguments.workloads}
+        rows = {name: _outcome(future) for name, future in futures.items()}
+    return {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "dtype": arguments.dtype, "rows": rows}
+
+
+def _outcome(future) -> dict:
+    return {"failures": {"all": repr(future.exception())[:160]}} if future.exception() else future.result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--save", type=Path, help="write the results here, as JSON")
+    parser.add_argument("--load", type=Path, help="report saved results, and measure nothing")
+    parser.add_argument("--chart", type=Path, help="draw the chart here (needs matplotlib)")
+    arguments = parser.parse_args()
+    if not arguments.load and not torch.cuda.is_available():
+        parser.error("this benchmark needs a GPU")
+    results = json.loads(arguments.load.read_text()) if arguments.load else run(arguments)
+    if arguments.save:
+        arguments.save.write_text(json.dumps(results, indent=1))
+    print(table(results))
+    if arguments.chart:
+        draw_chart(results, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,207 @@
+// Block-sparse attention, forward. A persistent block has a scheduler thread, a loader thread, and a consumer warpgroup
+// for each 64 queries of a tile. The consumers' pipeline runs straight through the boundary between two work items, so
+// short rows do not drain it.
+#include "config.h"  // generated: sizes and policies
+#include "softmax.cuh"
+#include "strips.cuh"
+
+constexpr int GROUPS = TILE_QUERIES / 64;
+
+struct Arguments {
+  Schedule schedule;
+  float* lse;
+  float* max_scores;
+  int heads, heads_per_kv_head, kv_batch_step;
+  float scale;
+  u32 zero, padding;
+};
+
+struct Maps { TensorMap query, key, value, out; };
+
+struct Shared {
+  Tile<TILE_QUERIES, QK_WIDTH> query[QUERY_STAGES];
+  Tile<TILE_KEYS, QK_WIDTH> key[STAGES];
+  Tile<TILE_KEYS, V_WIDTH> value[STAGES];
+  Tile<16, STAGING_WIDTH> staging[WARPS];
+  Strips strips[WARPS];
+  Step steps[STAGES];
+  StepQueue queue;
+  Channel<QUERY_STAGES> queries;
+  Channel<STAGES> keys;    // message n is tile n's step and keys
+  Channel<STAGES> values;  // message n is tile n - 1's values, since that is when they are needed
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args) {
+  Row keys, previous_keys;
+  NO_UNROLL for (u32 n = 0, count = 0;; ++n, previous_keys = keys) {
+    const Step step = shared.queue.pop(n);
+    if (step.is(Step::FIRST)) {
+      keys = {step.b * args.kv_batch_step, int(u32(step.h) / args.heads_per_kv_head)};
+      shared.queries.send(count++, shared.query->BYTES, [&](u32 stage, Barrier& done) {
+        load_tile(shared.query[stage], maps.query, {step.b, step.h, step.q}, done);
+      });
+    }
+    keys.position = step.kv();
+    shared.keys.send(n, step.is(Step::DONE) ? 0 : shared.key->BYTES, [&](u32 stage, Barrier& done) {
+      shared.steps[stage] = step;
+      if (!step.is(Step::DONE)) load_tile(shared.key[stage], maps.key, keys, done);
+    });
+    shared.values.send(n, n ? shared.value->BYTES : 0, [&](u32 stage, Barrier& done) {
+      if (n) load_tile(shared.value[stage], maps.value, previous_keys, done);
+    });
+    if (step.is(Step::DONE)) return;
+  }
+}
+
+class Consumer {
+  Shared& shared;
+  const Maps& maps;
+  const Arguments& args;
+  const Masking& masking;
+  const int warp, group;
+  u32 n = 0, count = ~0u; // of tiles and of items
+  Step item;              // the first step of the item that `out` belongs to
+  bool out_is_stale = true;
+  Softmax softmax;
+  float scores[SCORES], out[V_WIDTH / 2];
+  u32 weights[SCORES / 2] = {};
+
+ public:
+  DEVICE Consumer(Shared& shared, const Maps& maps, const Arguments& args, const Masking& masking, int warp)
+      : shared(shared), maps(maps), args(args), masking(masking), warp(warp), group(warp / 4) {}
+
+  DEVICE void run() {
+    if (group == GROUPS - 1) pass_turn();
+    for (Step step = receive_step(); !step.is(Step::DONE); ++n, step = receive_step()) take(step);
+    start_values();
+    finish_values();
+    write_rows(softmax);
+    reclaim_staging();
+  }
+
+ private:
+  // Tile n's scores and softmax, overlapped with tile n - 1's values. The very first call multiplies nothing of use.
+  DEVICE void take(Step step) {
+    const Visibility visibility = masking.visibility(step, warp);
+    shared.strips[warp].fill(masking.captures, Patch(masking.blocks, step, warp), args.scale);
+    if (step.is(Step::FIRST)) shared.queries.receive(++count);
+    await_turn();
+    start_scores();
+    start_values();
+    pass_turn();
+    finish_scores(step);
+    const Softmax finished = softmax;
+    if (!OVERLAPS_VALUES) retire_values(step, finished);  // then the old and the new weights can share registers
+
+    if (step.is(Step::FIRST)) softmax = {};
+    modify_scores(step, visibility);
+    u32 new_weights[SCORES / 2];
+    float shrink[2];
+    const bool moved = softmax.weigh(new_weights, scores, exponent_factor(masking.captures, args.scale), step.is(Step::FIRST), shrink);
+    if (OVERLAPS_VALUES) retire_values(step, finished);
+    // ptxas would merge a plain copy into registers that a product is still reading, and then serialise all products.
+    UNROLL for (int i = 0; i < SCORES / 2; ++i) weights[i] = new_weights[i] ^ (OVERLAPS_VALUES ? args.zero : 0);
+    if (moved && !out_is_stale) {
+      UNROLL for (int i = 0; i < V_WIDTH / 2; ++i) out[i] *= shrink[half_of(i)];
+    }
+  }
+
+  // Awaits the previous tile's values. If `step` opens a new item, that completes the old one, whose softmax is given.
+  DEVICE void retire_values(Step step, const Softmax& rows) {
+    finish_values();
+    out_is_stale = step.is(Step::FIRST);
+    if (!out_is_stale) return;
+    if (n) write_rows(rows);
+    item = step;
+  }
+
+  // The groups take turns at the tensor cores, so that one's softmax runs beside another's products.
+  DEVICE void await_turn() { named_sync(1 + group, 256); }
+  DEVICE void pass_turn() { named_arrive(1 + (group + 1) % GROUPS, 256); }
+
+  DEVICE Step receive_step() {
+    shared.keys.receive(n);
+    return shared.steps[n % STAGES];
+  }
+
+  DEVICE void start_scores() {
+    start_dot_rows<QK_WIDTH>(scores, Operand(shared.query[count % QUERY_STAGES], 64 * group), Operand(shared.key[n % STAGES]));
+  }
+
+  DEVICE void finish_scores(Step step) {
+    mma_wait<1>(), pin(scores);
+    shared.keys.release(n);
+    if (step.is(Step::LAST)) shared.queries.release(count);
+  }
+
+  DEVICE void start_values() {
+    shared.values.receive(n);
+    start_weighted_sum(out, weights, Operand(shared.value[n % STAGES]), !out_is_stale);
+  }
+
+  DEVICE void finish_values() {
+    mma_wait<0>(), pin(out), pin(weights);
+    shared.values.release(n);
+  }
+
+  DEVICE void modify_scores(Step step, const Visibility& visibility) {
+    const Patch patch(masking.blocks, step, warp);
+    const bool is_inside = step.kind() == FULL || step.kind() == PARTIAL;
+    if (SCORE_NEEDS_CLAMP && !is_inside) apply_score_mod<true>(patch);
+    else apply_score_mod<false>(patch);
+    if (step.kind() != FULL) {
+      UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = visibility.apply(i, scores[i], -infinity());
+    }
+  }
+
+  template <bool CLAMPED> DEVICE void apply_score_mod(const Patch& patch) {
+    UNROLL for (int i = 0; i < SCORES; ++i)
+      scores[i] = logit(masking.captures, AT(patch.at<CLAMPED>(i)), scores[i], args.scale, shared.strips[warp].at(i).values);
+  }
+
+  DEVICE void write_rows(const Softmax& rows) {
+    float inverse[2];
+    UNROLL for (int half = 0; half < 2; ++half) inverse[half] = __fdividef(1, write_statistics(rows, half));
+    u32 pairs[V_WIDTH / 4];
+    UNROLL for (int i = 0; i < V_WIDTH / 4; ++i) pairs[i] = pack(out[2 * i] * inverse[i % 2], out[2 * i + 1] * inverse[i % 2]);
+    if (__any_sync(WHOLE_WARP, fmaxf(inverse[0], inverse[1]) == infinity())) {
+      UNROLL for (int i = 0; i < V_WIDTH / 4; ++i) pairs[i] = inverse[i % 2] == infinity() ? 0 : pairs[i];  // saw nothing
+    }
+    store_rows(maps.out, {item.b, item.h, item.q + 16 * warp}, shared.staging[warp], pairs);
+  }
+
+  // Returns the row's total weight.
+  DEVICE float write_statistics(const Softmax& rows, int half) {
+    const Blocks& blocks = masking.blocks;
+    const int q = item.q + 16 * warp + lane() / 4 + 8 * half;
+    float total = row_sum(rows.total[half]);
+    if (q >= blocks.q_len) return total;
+    if (MASKED && item.is(Step::BROKEN) && blocks.is_broken(blocks.slice(item.b, item.h), q / blocks.q_size)) total = not_a_number();
+    if (lane() % 4 == 0) {
+      const i64 at = (i64(item.b) * args.heads + item.h) * blocks.q_len + q;
+      args.lse[at] = rows.log_sum(half, total);
+      if (TRACKS_MAX) args.max_scores[at] = total == total ? rows.peak[half] * LN2 : total;
+    }
+    return total;
+  }
+};
+
+extern "C" __global__ __launch_bounds__(128 * (GROUPS + 1), 1) void forward(
+    const __grid_constant__ Maps maps, const __grid_constant__ Arguments args, const __grid_constant__ Masking masking) {
+  extern __shared__ __align__(1024) char memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  if (threadIdx.x == 0) shared.queue.channel.init(1), shared.queries.init(WARPS), shared.keys.init(WARPS), shared.values.init(WARPS);
+  fence_async();
+  __syncthreads();
+
+  const int warp = uniform(threadIdx.x / 32) - 4;
+  if (warp < 0) {
+    give_up_registers<GROUPS == 2 ? 24 : 32>();
+    if (warp == -4 && is_leader()) run_scheduler(shared.queue, args.schedule, masking.plan, masking.blocks);
+    if (warp == -3 && is_leader()) run_loader(shared, maps, args);
+  } else {
+    take_registers<GROUPS == 2 ? 240 : 160>();
+    Consumer(shared, maps, args, masking, warp).run();
+  }
+}

@@ -1,0 +1,110 @@
+// Warpgroup matrix products, and the movement of their accumulators.
+//
+// A warpgroup's accumulator has 64 rows, 16 to a warp. Of N columns a thread holds N / 2 elements: element i lies
+// `row_of(i)` rows below and `column_of(i)` columns right of the thread's first, which is at (lane / 4, lane % 4 * 2).
+#pragma once
+#include "element.cuh"
+#include "pipeline.cuh"
+#include "wgmma.h"  // generated: mma_shared and mma_registers, for each width in use
+
+DEVICE constexpr int half_of(int i) { return i >> 1 & 1; }  // which of its two rows
+DEVICE constexpr int row_of(int i) { return 8 * half_of(i); }
+DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+DEVICE constexpr int rank_in_row(int i) { return i / 4 * 2 + i % 2; }
+DEVICE constexpr int element_at(int half, int rank) { return rank / 2 * 4 + half * 2 + rank % 2; }
+
+DEVICE void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// The compiler does not know that products are asynchronous. This keeps it from moving or reusing their registers.
+template <int N> DEVICE void pin(float (&x)[N]) { UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i])::"memory"); }
+template <int N> DEVICE void pin(u32 (&x)[N]) { UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(x[i])::"memory"); }
+template <int N> DEVICE void fill(float (&x)[N], float value) { UNROLL for (int i = 0; i < N; ++i) x[i] = value; }
+
+// Part of a tile, as the tensor cores address it.
+template <int ROWS> struct Operand {
+  static constexpr int CHUNK_BYTES = ROWS * ROW_BYTES;
+  u32 sixteenths;
+
+  template <int WIDTH> DEVICE Operand(const Tile<ROWS, WIDTH>& tile, int row = 0, int chunk = 0)
+      : sixteenths((address_of(&tile) + row * ROW_BYTES + chunk * CHUNK_BYTES) >> 4) {}
+
+  DEVICE u64 descriptor(int bytes) const {
+    constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64(8 * ROW_BYTES >> 4) << 32;
+    return SWIZZLE_128 | EIGHT_ROWS | u32(sixteenths + (bytes >> 4) + (CHUNK_BYTES >> 4 << 16));
+  }
+  DEVICE u64 at_column(int column) const { return descriptor(column / 64 * CHUNK_BYTES + column % 64 * 2); }
+  DEVICE u64 at_row(int row) const { return descriptor(row * ROW_BYTES); }
+};
+
+// Starts result = a b^T, or result += a b^T, over the first WIDTH columns of both.
+template <int WIDTH, int N, class A, class B> DEVICE void start_dot_rows(float (&result)[N], A a, B b, bool adds = false) {
+  mma_fence();
+  UNROLL for (int k = 0; k < WIDTH; k += 16) mma_shared<0, 0>(result, a.at_column(k), b.at_column(k), adds || k > 0);
+  mma_commit();
+}
+
+// Starts result = a^T b over the first ROWS rows of both.
+template <int ROWS, int N, class A, class B> DEVICE void start_dot_columns(float (&result)[N], A a, B b) {
+  mma_fence();
+  UNROLL for (int k = 0; k < ROWS; k += 16) mma_shared<1, 1>(result, a.at_row(k), b.at_row(k), k > 0);
+  mma_commit();
+}
+
+// Starts sum += a b over the first ROWS rows of b.
+template <int ROWS, int N, class A, class B> DEVICE void start_weighted_sum(float (&sum)[N], A a, B b) {
+  pin(sum), mma_fence();
+  UNROLL for (int k = 0; k < ROWS; k += 16) mma_shared<0, 1>(sum, a.at_column(k), b.at_row(k), true);
+  mma_commit();
+}
+
+// Starts sum += a b, or sum = a b, where a is a packed accumulator.
+template <int N, int PAIRS, class B> DEVICE void start_weighted_sum(float (&sum)[N], u32 (&a)[PAIRS], B b, bool adds = true) {
+  pin(sum), pin(a), mma_fence();
+  UNROLL for (int k = 0; k < PAIRS / 4; ++k) mma_registers(sum, a + 4 * k, b.at_row(16 * k), adds || k > 0);
+  mma_commit();
+}
+
+template <int N> DEVICE void pack_all(u32 (&pairs)[N / 2], const float (&x)[N]) {
+  UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = pack(x[2 * i], x[2 * i + 1]);
+}
+
+// Writes columns [FIRST, END) of a warp's packed rows into a tile. `first_column` is under 64.
+template <int FIRST, int END, int ROWS, int WIDTH, int PAIRS>
+DEVICE void stash(Tile<ROWS, WIDTH>& tile, int first_row, int first_column, const u32 (&pairs)[PAIRS]) {
+  const u32 row = address_of(&tile) + (first_row + lane() % 16) * ROW_BYTES;
+  UNROLL for (int n = 0; n < (END - FIRST) / 16; ++n) {
+    const u32* four = pairs + FIRST / 4 + 4 * n;
+    const u32 swizzled = (first_column / 8 + n % 4 * 2 + lane() / 16) ^ (lane() % 8);
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(row + n / 4 * tile.CHUNK_BYTES + 16 * swizzled), "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3])
+                 : "memory");
+  }
+}
+
+// A warp writes its 16 rows to global memory through a staging tile of its own, so that no barrier spans warps.
+template <int FIRST = 0, int WIDTH, int PAIRS>
+DEVICE void store_rows(const TensorMap& map, Row first, Tile<16, WIDTH>& staging, const u32 (&pairs)[PAIRS], int first_chunk = 0) {
+  constexpr int END = FIRST + WIDTH < 4 * PAIRS ? FIRST + WIDTH : 4 * PAIRS;
+  reclaim_staging();
+  stash<FIRST, END>(staging, 0, 0, pairs);
+  if (publish_staging()) {
+    UNROLL for (int chunk = 0; chunk < chunks_of(END - FIRST); ++chunk)
+      store_chunk(map, address_of(&staging) + chunk * staging.CHUNK_BYTES, first_chunk + FIRST / 64 + chunk, first);
+    commit_stores();
+  }
+  __syncwarp();
+  if constexpr (END < 4 * PAIRS) store_rows<END>(map, first, staging, pairs, first_chunk);
+}
+
+// Over the four lanes that share a row.
+DEVICE float row_sum(float x) {
+  x += __shfl_xor_sync(WHOLE_WARP, x, 1);
+  return x + __shfl_xor_sync(WHOLE_WARP, x, 2);
+}
+
+DEVICE float row_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, 1));
+  return fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, 2));
+}

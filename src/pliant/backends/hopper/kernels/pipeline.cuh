@@ -1,0 +1,115 @@
+// Hopper's asynchronous copies and barriers, as thin wrappers over PTX.
+// A tile lies in shared memory as [chunks][rows][64 elements], with the 128-byte swizzle.
+#pragma once
+#include "mod_support.cuh"
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+struct alignas(64) TensorMap { char opaque[128]; };
+
+constexpr int ROW_BYTES = 128;
+constexpr int chunks_of(int width) { return (width + 63) / 64; }
+
+template <int ROWS, int WIDTH> struct alignas(1024) Tile {
+  static constexpr int CHUNK_BYTES = ROWS * ROW_BYTES, BYTES = chunks_of(WIDTH) * CHUNK_BYTES;
+  char bytes[BYTES];
+};
+
+DEVICE u32 address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
+DEVICE int lane() { return threadIdx.x % 32; }
+// The shuffle tells the compiler that a whole warp agrees, which moves the value to a uniform register.
+DEVICE int uniform(int value) { return __shfl_sync(WHOLE_WARP, value, 0); }
+
+// True in one lane of a converged warp, and always the same one.
+DEVICE bool is_leader() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// Puts ordinary stores to shared memory before later reads by the tensor cores or the copy engine.
+DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+template <int N> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N)); }
+template <int N> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N)); }
+
+struct Barrier {
+  u64 state;
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address_of(this)), "r"(arrivals) : "memory");
+  }
+  DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_of(this)) : "memory"); }
+  DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address_of(this)), "r"(bytes) : "memory");
+  }
+  DEVICE void wait(u32 parity) {
+    asm volatile("{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN;}"
+                 ::"r"(address_of(this)), "r"(parity) : "memory");
+  }
+};
+
+// Guards a ring of buffers between one sending thread and the warps that receive. Both sides count messages from zero, and
+// message n uses buffer n % STAGES.
+template <int STAGES> struct Channel {
+  Barrier filled[STAGES], emptied[STAGES];
+
+  DEVICE void init(int receivers) {
+    UNROLL for (int i = 0; i < STAGES; ++i) filled[i].init(1), emptied[i].init(receivers);
+  }
+  // Runs `fill(stage, barrier)`. The message arrives once `bytes` have been copied under that barrier.
+  template <class Fill> DEVICE void send(u32 n, int bytes, Fill fill) {
+    const u32 stage = n % STAGES;
+    emptied[stage].wait((n / STAGES & 1) ^ 1);
+    fill(stage, filled[stage]);
+    filled[stage].arrive_expecting(bytes);
+  }
+  DEVICE void receive(u32 n) { filled[n % STAGES].wait(n / STAGES & 1); }
+  DEVICE void release(u32 n) {
+    if (is_leader()) emptied[n % STAGES].arrive();
+    __syncwarp();
+  }
+};
+
+// A row of a [batch, heads, length, width] tensor.
+struct Row { int b, h, position; };
+
+template <int ROWS, int WIDTH> DEVICE void load_tile(Tile<ROWS, WIDTH>& tile, const TensorMap& map, Row first, Barrier& done) {
+  UNROLL for (int chunk = 0; chunk < chunks_of(WIDTH); ++chunk)
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 ::"r"(address_of(&tile) + chunk * tile.CHUNK_BYTES), "l"(&map), "r"(chunk * 64), "r"(first.position),
+                 "r"(first.h), "r"(first.b), "r"(address_of(&done)) : "memory");
+}
+
+template <class T> DEVICE void load_whole(T& shared, const T* global, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(address_of(&shared)), "l"(global), "n"(sizeof(T)), "r"(address_of(&done)) : "memory");
+}
+
+DEVICE void store_chunk(const TensorMap& map, u32 shared, int chunk, Row first) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               ::"l"(&map), "r"(chunk * 64), "r"(first.position), "r"(first.h), "r"(first.b), "r"(shared) : "memory");
+}
+
+template <int BYTES> DEVICE void add_floats(void* global, u32 shared) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               ::"l"(global), "r"(shared), "n"(BYTES) : "memory");
+}
+
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until the copies that this warp's leader started have read their shared memory.
+DEVICE void reclaim_staging() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  __syncwarp();
+}
+
+// Hands what the warp wrote to the copy engine. Returns whether this lane is the one to start the copies.
+DEVICE bool publish_staging() {
+  fence_async();
+  __syncwarp();
+  return is_leader();
+}

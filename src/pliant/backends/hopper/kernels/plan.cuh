@@ -1,0 +1,43 @@
+// A plan is a mask restated in a kernel's own tiles. A *line* is the tiles of one work item: those of one query tile in
+// the forward pass, and those of one key tile in the backward pass.
+#pragma once
+#include "mod_support.cuh"
+
+enum Kind {
+  SKIPPED,
+  FULL,     // every position is visible
+  PARTIAL,  // the mask mod decides every position
+  MIXED,    // the tile crosses an end of the sequences, or covers blocks of different kinds
+};
+
+// A tile map's planes, as sparsity/tile_map.py describes them. Without a mask, `planes` is null.
+struct Blocks {
+  const uint2* planes;
+  int batch_step, head_step;  // to the next slice of the mask; zero where it broadcasts
+  int q_len, kv_len, q_size, kv_size, rows, words;
+
+  MOD_FUNCTION int slice(int b, int h) const { return b * batch_step + h * head_step; }
+  MOD_FUNCTION const uint2* row(int slice, int query_block) const { return planes + (i64(slice) * rows + query_block) * words; }
+  MOD_FUNCTION bool is_broken(int slice, int query_block) const {
+    const uint2 first = *row(slice, query_block);
+    return first.y & ~first.x & 1;
+  }
+};
+
+struct alignas(16) Line {
+  int index;
+  int tiles;       // that are not skipped
+  int first_word;  // where the walk over them starts
+  int is_broken;   // whether a block list of one of its queries is
+};
+
+struct Plan {
+  uint2* kinds;  // [slice][line][word]: the low and the high bit of the kinds of 32 tiles
+  Line* order;   // [slice][line], the longest first
+  int lines, tiles_per_line;
+
+  MOD_FUNCTION int words() const { return u32(tiles_per_line + 31) / 32; }
+  MOD_FUNCTION uint2* kinds_of(int slice, int line) const { return kinds + u64(u32(slice * lines + line)) * u32(words()); }
+};
+
+MOD_FUNCTION Kind kind_in(uint2 word, int bit) { return Kind((word.x >> bit & 1) | (word.y >> bit & 1) << 1); }

@@ -1,0 +1,133 @@
+// Adds a tile's share to the gradient of a capture. What the capture's index depends on decides how much of the sum
+// can be done on chip. In the backward pass a thread's rows are keys, and its columns are queries.
+#pragma once
+#include "patch.cuh"
+
+enum Dependence { ON_NOTHING, ON_KEY, ON_QUERY, ON_DIAGONAL, ON_ANYTHING };
+
+// One load of a trained capture. mods.h has, for each I, `scatter_offset` and `scatter_amount` under the tag `Which<I>`.
+template <int I> class Scatter {
+  const Captures& captures;
+  float* gradient;
+  // While whole tiles add to one element, the sum stays here. Atomics on one address from every warp would queue up.
+  decltype(scatter_offset(captures, Which<I>{}, 0, 0, 0, 0, 0, 0, 0)) pending_offset = 0;
+  float pending = 0;
+
+ public:
+  DEVICE Scatter(const Captures& captures, float* const* gradients) : captures(captures), gradient(gradients[Which<I>::TARGET]) {}
+
+  // `grads` are those of the modified scores, and zero where hidden.
+  template <bool CLAMPED> DEVICE void add(const Patch& patch, const float (&grads)[SCORES], const float (&scores)[SCORES], float scale) {
+    const auto amount = [&](int i) {
+      const float value = scatter_amount(captures, Which<I>{}, AT(patch.at<CLAMPED>(i)), scores[i], scale, grads[i]);
+      return Which<I>::IS_PLAIN || grads[i] != 0 ? value : 0;
+    };
+    constexpr int DEPENDENCE = Which<I>::DEPENDENCE;
+    if constexpr (DEPENDENCE == ON_NOTHING) add_to_one(offset_at(patch.at<true>(0)), amount);
+    if constexpr (DEPENDENCE == ON_KEY) add_by_key(patch, amount);
+    if constexpr (DEPENDENCE == ON_QUERY) add_by_query(patch, amount);
+    if constexpr (DEPENDENCE == ON_DIAGONAL) add_by_diagonal(patch, amount);
+    if constexpr (DEPENDENCE == ON_ANYTHING) {
+      UNROLL for (int i = 0; i < SCORES; ++i) add_at(offset_at(patch.at<CLAMPED>(i), scores[i], scale), amount(i));
+    }
+  }
+
+  DEVICE void flush() {
+    UNROLL for (int distance = 1; distance < 32; distance *= 2) pending += __shfl_xor_sync(WHOLE_WARP, pending, distance);
+    if (lane() == 0) add_at(pending_offset, pending);
+    pending = 0;
+  }
+
+ private:
+  DEVICE auto offset_at(Position p, float score = 0, float scale = 0) const { return scatter_offset(captures, Which<I>{}, AT(p), score, scale); }
+
+  DEVICE void add_at(i64 offset, float amount) const {
+    if (amount != 0) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(gradient + offset), "f"(amount));
+  }
+
+  template <class Offset, class Amount> DEVICE void add_to_one(Offset offset, Amount amount) {
+    if (offset != pending_offset) flush(), pending_offset = offset;
+    float sums[4] = {};
+    UNROLL for (int i = 0; i < SCORES; ++i) sums[i % 4] += amount(i);
+    pending += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+
+  template <class Amount> DEVICE void add_by_key(const Patch& patch, Amount amount) const {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      float sum = 0;
+      UNROLL for (int rank = 0; rank < SCORES_PER_ROW; ++rank) sum += amount(element_at(half, rank));
+      sum = row_sum(sum);
+      if (lane() % 4 == 0) add_at(offset_at(patch.at<true>(8 * half, 0)), sum);
+    }
+  }
+
+  // Eight lanes share each column. Three times, a lane gives half of its columns to a partner and takes the other half.
+  template <class Amount> DEVICE void add_by_query(const Patch& patch, Amount amount) const {
+    float sums[SCORES_PER_ROW];
+    UNROLL for (int rank = 0; rank < SCORES_PER_ROW; ++rank) sums[rank] = amount(element_at(0, rank)) + amount(element_at(1, rank));
+    UNROLL for (int round = 0; round < 3; ++round) {
+      const int distance = 16 >> round, kept = SCORES_PER_ROW / 2 >> round;
+      const bool is_upper = lane() & distance;
+      UNROLL for (int i = 0; i < kept; ++i) {
+        const float mine = is_upper ? sums[kept + i] : sums[i], theirs = is_upper ? sums[i] : sums[kept + i];
+        sums[i] = mine + __shfl_xor_sync(WHOLE_WARP, theirs, distance);
+      }
+    }
+    UNROLL for (int i = 0; i < SCORES_PER_ROW / 8; ++i)
+      add_at(offset_at(patch.at<true>(0, lane() / 4 * (COLUMNS / 8) + column_of(element_at(0, i)))), sums[i]);
+  }
+
+  // The offset of the diagonal that lies `distance` right of the first element of the warp's first lane.
+  DEVICE auto diagonal_offset(const Patch& patch, int distance) const {
+    return offset_at(patch.in_warps_first_row(distance));
+  }
+
+  // Far from the main diagonal, a clamped or bucketed index is the same for the whole tile.
+  template <class Amount> DEVICE void add_by_diagonal(const Patch& patch, Amount amount) {
+    const auto first = diagonal_offset(patch, -15);
+    bool is_same = true;
+    UNROLL for (int distance = -15; distance < COLUMNS; distance += 32)
+      is_same &= diagonal_offset(patch, min(distance + lane(), COLUMNS - 1)) == first;
+    if (__all_sync(WHOLE_WARP, is_same)) add_to_one(first, amount);
+    else add_each_diagonal(patch, amount);
+  }
+
+  // Diagonals go in octets. In each octet a lane holds parts of two diagonals, and three shuffles complete all eight.
+  template <class Amount> DEVICE void add_each_diagonal(const Patch& patch, Amount amount) const {
+    constexpr int OCTETS = COLUMNS / 8;
+    const int down = lane() / 4, across = lane() % 4, distance = 2 * across - down;
+    const auto lane_at = [&](int rows, int pairs) { return (down + rows) % 8 * 4 + (across + pairs) % 4; };
+    const auto own = [&](int octet, int side) {  // the thread's sum at `distance + side + 8 * octet`
+      const float upper = 0 <= octet && octet < OCTETS ? amount(4 * octet + side) : 0;
+      return upper + (-1 <= octet && octet < OCTETS - 1 ? amount(4 * (octet + 1) + 2 + side) : 0);
+    };
+    float kept = 0;
+    UNROLL for (int octet = -2; octet < OCTETS; ++octet) {
+      const float left = distance < 0 ? own(octet + 1, 0) : own(octet, 0);
+      const float right = distance + 1 < 0 ? own(octet + 1, 1) : own(octet, 1);
+      float sum = left + __shfl_sync(WHOLE_WARP, right, lane_at(1, 0));
+      sum += __shfl_sync(WHOLE_WARP, sum, lane_at(2, 1));
+      sum += __shfl_sync(WHOLE_WARP, sum, lane_at(4, 2));
+      // Four lanes now have each sum. They take turns to keep one, so that one atomic serves four octets.
+      const int turn = (octet + 2) % 4;
+      if (across == turn) kept = sum;
+      if (turn == 3 || octet == OCTETS - 1) {
+        add_at(diagonal_offset(patch, 8 * (octet - turn + across) + (distance & 7)), kept);
+        kept = 0;
+      }
+    }
+  }
+};
+
+// All the loads of trained captures.
+template <int COUNT> struct Scatters : Scatters<COUNT - 1> {
+  Scatter<COUNT - 1> last;
+
+  DEVICE Scatters(const Captures& captures, float* const* gradients) : Scatters<COUNT - 1>(captures, gradients), last(captures, gradients) {}
+  template <class Action> DEVICE void each(Action action) { Scatters<COUNT - 1>::each(action), action(last); }
+};
+
+template <> struct Scatters<0> {
+  DEVICE Scatters(const Captures&, float* const*) {}
+  template <class Action> DEVICE void each(Action) {}
+};

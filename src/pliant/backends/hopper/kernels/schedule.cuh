@@ -1,0 +1,113 @@
+// The scheduler: one thread of a persistent block, which draws work items and turns them into one stream of tiles.
+#pragma once
+#include "pipeline.cuh"
+#include "plan.cuh"
+
+// A work item is one line of one *stream*: a batch entry's head, or a run of heads that share their keys. Streams go in
+// sections whose operands fit in L2 together, and each section's items go longest first.
+struct Schedule {
+  u32* ticket;  // zero before a launch, and again after it
+  u32 items, streams, streams_per_batch, section_streams, last_section, heads_per_stream;
+
+  // Every item draws one ticket, so the last draw wraps the counter.
+  DEVICE u32 next_item() const { return gridDim.x + atomicInc(ticket, items - 1); }
+};
+
+struct Work {
+  int b, first_head, rank;
+
+  DEVICE Work(const Schedule& schedule, u32 lines, u32 item) {
+    const u32 section = min(item / (schedule.section_streams * lines), schedule.last_section);
+    const u32 first = section * schedule.section_streams, within = item - first * lines;
+    const u32 size = section == schedule.last_section ? schedule.streams - first : schedule.section_streams;
+    const u32 stream = first + within % size;
+    b = stream / schedule.streams_per_batch, rank = within / size;
+    first_head = stream % schedule.streams_per_batch * schedule.heads_per_stream;
+  }
+};
+
+// One tile of one head. Keys start at a multiple of 64, which leaves the low bits for the kind and the flags.
+// A line that has no tile is one SKIPPED step, so that its rows still get written.
+struct alignas(16) Step {
+  enum Flags { FIRST = 4, LAST = 8, DONE = 16, BROKEN = 32 };
+  int b, h, q, kv_and_flags;
+
+  DEVICE int kv() const { return kv_and_flags & ~63; }
+  DEVICE Kind kind() const { return Kind(kv_and_flags & 3); }
+  DEVICE bool is(Flags flag) const { return kv_and_flags & flag; }
+};
+
+// From the scheduler to the loader. It is short, because drawing items late keeps the blocks' loads even.
+struct StepQueue {
+  static constexpr int LENGTH = 2;
+  Step steps[LENGTH];
+  Channel<LENGTH> channel;
+
+  DEVICE void push(u32 n, Step step) { channel.send(n, 0, [&](u32 slot, Barrier&) { steps[slot] = step; }); }
+  DEVICE Step pop(u32 n) {
+    channel.receive(n);
+    const Step step = steps[n % LENGTH];
+    channel.emptied[n % LENGTH].arrive();
+    return step;
+  }
+};
+
+// The tiles of one line that are not skipped. Queries go upwards. Keys go downwards, the nearest first: those tend to
+// score highest, so that the softmax's shift settles at once.
+class Walk {
+  const uint2* kinds;
+  uint2 word;
+  int at;  // with a mask, the word; without one, the tile
+
+ public:
+  DEVICE static Line line_at(const Plan& plan, int slice, int rank) {
+    if (MASKED) return plan.order[slice * plan.lines + rank];
+    return {rank, plan.tiles_per_line, KEYS_ARE_ROWS ? 0 : plan.tiles_per_line - 1, false};
+  }
+
+  DEVICE Walk(const Plan& plan, int slice, Line line) : at(line.first_word) {
+    if (MASKED) kinds = plan.kinds_of(slice, line.index) + at, word = *kinds;
+  }
+
+  // Returns the next tile. Without a mask, its kind is FULL even at an edge.
+  DEVICE int next(Kind& kind) {
+    constexpr int DIRECTION = KEYS_ARE_ROWS ? 1 : -1;
+    kind = FULL;
+    if constexpr (MASKED) return next_marked(kind, DIRECTION);
+    else return (at += DIRECTION) - DIRECTION;
+  }
+
+ private:
+  DEVICE int next_marked(Kind& kind, int direction) {
+    NO_UNROLL while (!(word.x | word.y)) at += direction, kinds += direction, word = *kinds;
+    const int bit = KEYS_ARE_ROWS ? __ffs(word.x | word.y) - 1 : 31 - __clz(word.x | word.y);
+    kind = kind_in(word, bit);
+    word.x &= ~(1u << bit), word.y &= ~(1u << bit);
+    return 32 * at + bit;
+  }
+};
+
+DEVICE Step step_at(int b, int h, int line, int tile, Kind kind, const Blocks& blocks) {
+  const int q = (KEYS_ARE_ROWS ? tile : line) * TILE_QUERIES, kv = (KEYS_ARE_ROWS ? line : tile) * TILE_KEYS;
+  const bool is_edge = q + TILE_QUERIES > blocks.q_len || kv + TILE_KEYS > blocks.kv_len;
+  return {b, h, q, kv | (!MASKED && is_edge ? MIXED : kind)};
+}
+
+DEVICE void run_scheduler(StepQueue& queue, const Schedule& schedule, const Plan& plan, const Blocks& blocks) {
+  u32 n = 0;
+  NO_UNROLL for (u32 item = blockIdx.x; item < schedule.items; item = schedule.next_item()) {
+    const Work work(schedule, plan.lines, item);
+    const int slice = blocks.slice(work.b, work.first_head);
+    const Line line = Walk::line_at(plan, slice, work.rank);
+    Walk walk(plan, slice, line);
+    int flags = Step::FIRST | (line.is_broken ? Step::BROKEN : 0), tiles_left = line.tiles;
+    NO_UNROLL do {
+      Kind kind = SKIPPED;
+      const int tile = tiles_left ? walk.next(kind) : 0;
+      Step step = step_at(work.b, work.first_head, line.index, tile, kind, blocks);
+      NO_UNROLL for (int left = KEYS_ARE_ROWS && tiles_left ? schedule.heads_per_stream : 1; left; --left, ++step.h, flags = 0)
+        queue.push(n++, {step.b, step.h, step.q, step.kv_and_flags | flags | (tiles_left <= 1 && left == 1 ? Step::LAST : 0)});
+    } while (--tiles_left > 0);
+  }
+  queue.push(n, {0, 0, 0, Step::DONE});
+}

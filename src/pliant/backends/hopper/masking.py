@@ -1,0 +1,112 @@
+"""Restates a mask in a kernel's tiles, on the device, and packs patch.cuh's `Masking`."""
+
+import functools
+import struct
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...compiler.graph import Axis
+from ...compiler.render_c import pack_captures
+from ...runtime import cuda
+from ...sparsity.tile_map import TileMap, ceil_div
+from ..problem import Problem
+from .source import plan_source
+
+_WARPS = 4
+_LINE_BYTES = 16
+# Stencils cost a launch and a buffer, so they must save this many tiles' worth of evaluating in the worst case.
+_STENCIL_MIN_TILES, _STENCIL_MIN_SHARERS = 2048, 3
+_STENCIL_BLOCKS = 4096
+
+
+class Tiling(NamedTuple):
+    queries: int
+    keys: int
+    lines_are_keys: bool
+
+    @property
+    def stencil_bytes(self) -> int:
+        """For one tile: a `Bits` of eight bytes for each thread, and there are two threads a row."""
+        return 16 * (self.keys if self.lines_are_keys else self.queries)
+
+    def grid(self, q_len: int, kv_len: int) -> tuple[int, int]:
+        """Lines, and tiles in a line."""
+        q_tiles, kv_tiles = ceil_div(q_len, self.queries), ceil_div(kv_len, self.keys)
+        return (kv_tiles, q_tiles) if self.lines_are_keys else (q_tiles, kv_tiles)
+
+
+class Masking(NamedTuple):
+    argument: bytes
+    buffers: tuple[Tensor | None, ...]  # what `argument` points into, to be held until the launch
+
+
+def masking_for(problem: Problem, tiling: Tiling, cut_stencils: cuda.Kernel | None, stream: cuda.Stream) -> Masking:
+    captures = pack_captures(problem.mods.captures, problem.mods.parameters)
+    if problem.tiles is None:
+        lengths = problem.query.shape[2], problem.key.shape[2]
+        return Masking(struct.pack("16x2i16x16x2i16x", *lengths, *tiling.grid(*lengths)) + captures, ())
+    plan = _cached_plan(problem.tiles, tiling, stream)
+    slices = _stencil_slices(problem, problem.tiles, tiling) if cut_stencils else None
+    if cut_stencils is None or slices is None:
+        return Masking(plan.argument + bytes(16) + captures, plan.buffers)
+
+    lines, tiles_per_line = tiling.grid(*problem.tiles.lengths)
+    lines *= slices[0] * slices[1]
+    stencils = problem.query.new_empty(lines * tiles_per_line * tiling.stencil_bytes, dtype=torch.uint8)
+    argument = plan.argument + struct.pack("q2i", stencils.data_ptr(), *_steps(*slices)) + captures
+    blocks_per_line = min(tiles_per_line, ceil_div(_STENCIL_BLOCKS, lines))
+    cut_stencils.launch(stream, lines * blocks_per_line, argument, struct.pack("2i", slices[1], blocks_per_line))
+    return Masking(argument, (*plan.buffers, stencils))
+
+
+def _stencil_slices(problem: Problem, tiles: TileMap, tiling: Tiling) -> tuple[int, int] | None:
+    """The batch entries and heads whose visibility differs, if stencils pay and take no more memory than the query."""
+    batch, heads = problem.query.shape[:2]
+    lines, tiles_per_line = tiling.grid(*tiles.lengths)
+    if batch * heads * lines * tiles_per_line < _STENCIL_MIN_TILES:
+        return None
+    reads = problem.mods.program.visible.reads
+    own_batch = batch if Axis.BATCH in reads else tiles.planes.shape[0]
+    own_heads = heads if Axis.HEAD in reads else tiles.planes.shape[1]
+    is_shared = batch * heads >= _STENCIL_MIN_SHARERS * own_batch * own_heads
+    fits = own_batch * own_heads * lines * tiles_per_line * tiling.stencil_bytes <= problem.query.nbytes
+    return (own_batch, own_heads) if is_shared and fits else None
+
+
+def _steps(batch: int, heads: int) -> tuple[int, int]:
+    return heads if batch > 1 else 0, int(heads > 1)
+
+
+def _cached_plan(tiles: TileMap, tiling: Tiling, stream: cuda.Stream) -> Masking:
+    """A plan is ready only on the stream that made it. A CUDA graph makes its own, so that it owns the memory."""
+    if stream.is_capturing():
+        return _make_plan(tiles, tiling, stream)
+    key = tiling, stream.handle
+    if key not in tiles.derived:
+        tiles.derived.setdefault(key, _make_plan(tiles, tiling, stream))
+    return tiles.derived[key]
+
+
+@functools.cache
+def _plan_kernels(index: int) -> tuple[cuda.Kernel, cuda.Kernel]:
+    module = cuda.Module(plan_source())
+    return module.kernel("classify", 32 * _WARPS), module.kernel("rank", 32 * _WARPS)
+
+
+def _make_plan(tiles: TileMap, tiling: Tiling, stream: cuda.Stream) -> Masking:
+    """plan.cuh's `Blocks` and `Plan`."""
+    batch, heads, rows, words, _ = tiles.planes.shape
+    lines, tiles_per_line = tiling.grid(*tiles.lengths)
+    all_lines = batch * heads * lines
+    buffer = tiles.planes.new_empty(all_lines * (2 * _LINE_BYTES + 8 * ceil_div(tiles_per_line, 32)), dtype=torch.uint8)
+    order, unordered, kinds = (buffer.data_ptr() + part * all_lines * _LINE_BYTES for part in range(3))
+    geometry = *_steps(batch, heads), *tiles.lengths, *tiles.block_size, rows, words
+    blocks = struct.pack("q8i", tiles.planes.data_ptr(), *geometry)
+    plan = struct.pack("2q2i", kinds, order, lines, tiles_per_line)
+    task = struct.pack("2q3i4x", unordered, all_lines, *tiling)
+    classify, rank = _plan_kernels(stream.index)
+    classify.launch(stream, ceil_div(all_lines, _WARPS), blocks, plan, task)
+    rank.launch(stream, ceil_div(all_lines, _WARPS), plan, task)
+    return Masking(blocks + plan, (buffer,))

@@ -1,0 +1,42 @@
+"""Deals work items to persistent blocks, and packs schedule.cuh's `Schedule`."""
+
+import functools
+import struct
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...runtime import cuda
+from ...sparsity.tile_map import ceil_div
+
+# The last section holds at least this many items a block, so that its longest ones start well before the end.
+_LAST_SECTION_WAVES = 3
+
+
+class Schedule(NamedTuple):
+    argument: bytes
+    blocks: int
+    ticket: Tensor
+
+
+def schedule_for(
+    query: Tensor, heads_per_stream: int, lines: int, section_streams: int, stream: cuda.Stream
+) -> Schedule:
+    multiprocessors = cuda.card(stream.index).multiprocessors
+    streams_per_batch = query.shape[1] // heads_per_stream
+    streams = query.shape[0] * streams_per_batch
+    section_streams = min(max(section_streams, 1), streams)
+    last_streams = max(section_streams, ceil_div(_LAST_SECTION_WAVES * multiprocessors, lines))
+    last_section = max(streams - last_streams, 0) // section_streams
+    # Replays of a graph may overlap other work of the stream that captured it, so a graph has a ticket of its own.
+    ticket = (_new_ticket if stream.is_capturing() else _ticket_of)(stream.index, stream.handle)
+    sizes = streams * lines, streams, streams_per_batch, section_streams, last_section, heads_per_stream
+    return Schedule(struct.pack("q6I", ticket.data_ptr(), *sizes), min(streams * lines, multiprocessors), ticket)
+
+
+def _new_ticket(index: int, stream_handle: int) -> Tensor:
+    return torch.zeros(1, dtype=torch.int32, device=torch.device("cuda", index))
+
+
+_ticket_of = functools.cache(_new_ticket)

@@ -1,0 +1,152 @@
+"""Writes the three generated headers that the kernels include: `config.h`, `wgmma.h` and `mods.h`."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+
+from ...compiler.derivative import Scatter, differentiate
+from ...compiler.exponent import exponent_of, on_raw_scores
+from ...compiler.graph import FALSE, Axis, Node, named_input
+from ...compiler.program import Program
+from ...compiler.render_c import (
+    CUDA_HEADERS,
+    POSITION_ARGUMENTS,
+    dense_offset,
+    render_captures,
+    render_constants,
+    render_function,
+)
+from ...compiler.strips import extract_strips
+from ...runtime.nvrtc import Source, read_files
+from .config import SHARED_BYTES, BackwardConfig, ForwardConfig, Operands, is_costly, loads_by_position
+
+_ARCHITECTURE = "sm_90a"
+_KERNELS = Path(__file__).with_name("kernels")
+_SCORED = f"{POSITION_ARGUMENTS}, float score, float scale"
+_TAGS = "template <int I> struct Index {};\ntemplate <int I> struct Which;\n"
+_GRAD = named_input("grad", torch.float32)
+_DEPENDENCES = (Axis.NONE, Axis.KEY, Axis.QUERY, Axis.DIAGONAL)  # in the order of scatter.cuh's enum
+
+
+def uses_stencils(program: Program) -> bool:
+    return program.poisoned is FALSE and is_costly(program.visible)
+
+
+def plan_source() -> Source:
+    return _source("plan.cu", {})
+
+
+def forward_source(program: Program, operands: Operands, config: ForwardConfig, tracks_max: bool) -> Source:
+    mods = _Mods(program, operands, _GRAD, Axis.KEY, config.max_strips)
+    constants = {**config._asdict(), **mods.constants, "keys_are_rows": False, "tracks_max": tracks_max}
+    generated = {
+        "config.h": _config_header(operands, constants),
+        "wgmma.h": _wgmma_header(operands.dtype, [config.tile_keys], [operands.v_width]),
+        "mods.h": mods.header,
+    }
+    return _source("forward.cu", generated)
+
+
+def backward_source(program: Program, operands: Operands, config: BackwardConfig, trained: tuple[int, ...]) -> Source:
+    derivative = differentiate(program.score, trained)
+    slope, *parts = on_raw_scores([derivative.score, *(node for scatter in derivative.scatters for node in scatter)])
+    scatters = list(map(Scatter, parts[::2], parts[1::2]))
+    mods = _Mods(program, operands, slope, Axis.QUERY, config.max_strips)
+    counts = {"scatters": len(scatters), "trained_captures": len(trained)}
+    constants = {**config._asdict(), **mods.constants, **counts, "keys_are_rows": True}
+    rendered = [_scatter(i, scatter, trained.index(scatter.slot), program) for i, scatter in enumerate(scatters)]
+    generated = {
+        "config.h": _config_header(operands, constants),
+        "wgmma.h": _wgmma_header(operands.dtype, [32, 64, 128], [operands.qk_width, operands.v_width]),
+        "mods.h": "\n".join([mods.header, *rendered]),
+    }
+    return _source("backward.cu", generated)
+
+
+def _source(name: str, generated: dict[str, str]) -> Source:
+    files = read_files(*CUDA_HEADERS, _KERNELS / name, *sorted(_KERNELS.glob("*.cuh")))
+    return Source(name, files | generated, _ARCHITECTURE)
+
+
+def _config_header(operands: Operands, own: Mapping[str, int]) -> str:
+    is_bfloat16 = operands.dtype == torch.bfloat16
+    widths = {"qk_width": operands.qk_width, "v_width": operands.v_width}
+    constants = {**own, **widths, "bfloat16": is_bfloat16, "masked": operands.masked, "shared_bytes": SHARED_BYTES}
+    header = render_constants({name.upper(): value for name, value in constants.items()})
+    return header + ("#define COARSE_TANH\n" if is_bfloat16 else "")
+
+
+class _Mods:
+    """The mods as C++ (`header`), and what a kernel must know of them (`constants`)."""
+
+    def __init__(self, program: Program, operands: Operands, slope: Node, columns: Axis, max_strips: int) -> None:
+        logit, factor = exponent_of(program.score, operands.positive_scale)
+        (logit, slope), strips = extract_strips([logit, slope], (columns, Axis.DIAGONAL), max_strips)
+        functions = [
+            ("visible", POSITION_ARGUMENTS, program.visible),
+            ("poisoned", POSITION_ARGUMENTS, program.poisoned),
+            ("logit", f"{_SCORED}, const float* strip", logit),
+            ("grad_score", f"{_SCORED}, const float* strip, float grad", slope),
+            ("exponent_factor", "float scale", factor),
+            *(("strip_value", f"Index<{i}>, {POSITION_ARGUMENTS}, float scale", x) for i, x in enumerate(strips)),
+        ]
+        captures = render_captures(program.layouts, program.parameter_types)
+        self.header = "\n".join([_TAGS, captures, *(render_function(*row, program.layouts) for row in functions)])
+        self.constants = {
+            "mask_can_fail": program.poisoned is not FALSE,
+            "uses_stencils": uses_stencils(program),
+            "score_needs_clamp": any(map(loads_by_position, (logit, slope))),
+            "has_slope": slope is not _GRAD,
+            "strips": len(strips),
+            "diagonal_strips": sum(1 << i for i, strip in enumerate(strips) if Axis.DIAGONAL in strip.reads),
+        }
+
+
+def _scatter(i: int, scatter: Scatter, target: int, program: Program) -> str:
+    reads = scatter.load.reads & (Axis.POSITION | Axis.SCORE)
+    dependence = _DEPENDENCES.index(reads) if reads in _DEPENDENCES else len(_DEPENDENCES)
+    facts = f"TARGET = {target}, DEPENDENCE = {dependence}, IS_PLAIN = {int(scatter.amount is _GRAD)}"
+    offset, arguments = dense_offset(scatter.load, program.layouts[scatter.slot]), f"Which<{i}>, {_SCORED}"
+    return (
+        f"template <> struct Which<{i}> {{ static constexpr int {facts}; }};\n"
+        + render_function("scatter_offset", arguments, offset, program.layouts)
+        + render_function("scatter_amount", f"{arguments}, float grad", scatter.amount, program.layouts)
+    )
+
+
+def _wgmma_header(dtype: torch.dtype, from_shared: Iterable[int], from_registers: Iterable[int]) -> str:
+    """PTX names each register of an accumulator, so every width needs a wrapper of its own."""
+    element = "bf16" if dtype == torch.bfloat16 else "f16"
+    wrappers = [_mma_shared(width, element) for width in sorted(set(from_shared))]
+    return "".join(wrappers + [_mma_registers(width, element) for width in sorted(set(from_registers))])
+
+
+def _accumulator(width: int, element: str) -> tuple[str, str]:
+    """The instruction as far as its accumulator, and the constraints that bind that."""
+    registers = range(width // 2)
+    names = ", ".join(f"%{i}" for i in registers)
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element} {{{names}}}"
+    return instruction, ", ".join(f'"+f"(d[{i}])' for i in registers)
+
+
+def _mma_shared(width: int, element: str) -> str:
+    (instruction, outputs), n = _accumulator(width, element), width // 2
+    return f"""
+template <int TRANSPOSE_A, int TRANSPOSE_B> DEVICE void mma_shared(float (&d)[{n}], u64 a, u64 b, int adds) {{
+  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{n + 2}, 0;"
+               "{instruction}, %{n}, %{n + 1}, p, 1, 1, %{n + 3}, %{n + 4};}}"
+               : {outputs} : "l"(a), "l"(b), "r"(adds), "n"(TRANSPOSE_A), "n"(TRANSPOSE_B));
+}}
+"""
+
+
+def _mma_registers(width: int, element: str) -> str:
+    (instruction, outputs), n = _accumulator(width, element), width // 2
+    return f"""
+DEVICE void mma_registers(float (&d)[{n}], const u32* a, u64 b, int adds) {{
+  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{n + 5}, 0;"
+               "{instruction}, {{%{n}, %{n + 1}, %{n + 2}, %{n + 3}}}, %{n + 4}, p, 1, 1, 1;}}"
+               : {outputs} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds));
+}}
+"""
