@@ -14,7 +14,8 @@
 int main(int count, char** arguments) {
   const int file = open(arguments[1], O_RDWR);
   void** const image = reinterpret_cast<void**>(atoll(arguments[2]));
-  if (mmap(image, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0) != image) return perror("mmap"), 1;
+  const off_t size = lseek(file, 0, SEEK_END);
+  if (mmap(image, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0) != image) return perror("mmap"), 1;
   for (int i = 3; i < count; i += 3) {
     void* const library = dlopen(arguments[i + 1], RTLD_NOW);
     if (!library) return fputs(dlerror(), stderr), 1;

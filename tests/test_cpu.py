@@ -40,7 +40,14 @@ def test_head_sizes(width, value_width):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     ("batch", "heads", "kv_heads", "q_len", "kv_len"),
-    [(1, 1, 1, 1100, 1100), (1, 1, 1, 1, 5000), (2, 10, 2, 1, 1500), (1, 7, 1, 19, 900), (1, 70, 1, 1, 300)],
+    [
+        (1, 1, 1, 1100, 1100),
+        (1, 1, 1, 1, 5000),
+        (2, 10, 2, 1, 1500),
+        (1, 7, 1, 19, 900),
+        (1, 1, 1, 1000, 100),
+        (1, 70, 1, 1, 300),
+    ],
 )
 def test_every_division_of_the_work(team, batch, heads, kv_heads, q_len, kv_len, dtype):
     inputs = CPU.inputs(batch, heads, q_len, kv_len, 32, kv_heads=kv_heads, dtype=dtype)
@@ -88,7 +95,7 @@ def test_there_is_work_for_every_thread(threads):
     for shape in one_head, one_query:
         forward = plan.forward_plan(shape, plan.useful_threads(shape, threads))
         assert forward.bands * forward.parts >= 2 * threads
-    assert plan.backward_plan(one_head, 1, threads).parts >= threads
+        assert plan.backward_plan(shape, 1, threads)[0].parts >= threads
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -19,7 +19,7 @@ struct Span { int first, last; };
 
 INLINE Span span_of(int block, int size, int length) {
   const int first = block * size;
-  return {first, (length - first < size ? length : first + size) - 1};
+  return {first, first + minimum(size, length - first) - 1};
 }
 
 struct Seen { int some, every, poison; };
@@ -58,7 +58,7 @@ struct Row {
 
   Word word(int first) const {
     Word word{};
-    for (u32 left = may_be_live(first, job.columns - first < WORD ? job.columns - first : WORD); left; left &= left - 1) {
+    for (u32 left = may_be_live(first, minimum<i64>(job.columns - first, WORD)); left; left &= left - 1) {
       const int bit = __builtin_ctz(left);
       const Span keys = span_of(first + bit, job.kv_size, job.kv_len);
       const Seen seen = classify(first + bit, keys);

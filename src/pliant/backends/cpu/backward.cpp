@@ -1,7 +1,8 @@
 // The backward pass, with no atomics and a fixed order of every sum.
 //
-// Bands and chunks of keys are each dealt into `parts` parts. In round r, part i of the bands meets part i + r of the
-// keys. So no two threads ever add to one gradient, and one long head keeps them all busy with no copy of its own each.
+// The bands are dealt into `rounds` hands, and the chunks of keys into as many parts. In round r, hand i meets part
+// i + r. So no two threads ever add to one gradient, and one long head keeps them all busy with no copy for each.
+// Where the queries are too few for that, the parts are split further, and each split has a copy of their gradient.
 #include "scores.hpp"
 
 struct Job {
@@ -9,10 +10,17 @@ struct Job {
   i64 round;
   Problem problem;
   Tensor out, grad_out, grad_query, grad_key, grad_value;
-  const Real *lse, *grad_lse;                 // the latter may be null
-  Real *query_sums, *key_sums, *value_sums;   // with several parts: what lasts from round to round
-  Derivative* derivative;                     // null where the gradient passes unchanged
-  i64 shares_keys, batch_span, head_span;     // see plan.py
+  const Real *lse, *grad_lse;                // the latter may be null
+  Real *query_sums, *key_sums, *value_sums;  // with several parts: what outlasts a task
+  Derivative* derivative;                    // null where the gradient passes unchanged
+  i64 scatters, rounds, shares_keys, batch_span, head_span;
+
+  i64 splits() const { return problem.parts / rounds; }
+
+  Matrix sums_of(i64 slice, i64 strip, i64 split) const {
+    const i64 place = (slice * problem.strips + strip) * splits() + split;
+    return Matrix{query_sums, PITCH}.from(place * padded(problem.width));
+  }
 };
 
 // What a strip brings to each of its tiles. It is read when the first of them turns out to be visible.
@@ -90,11 +98,12 @@ struct KeySums {
   void clear(Span keys) const { fill<Real>(sums[keys.first], keys.count * sums.pitch, 0); }
 
   void add(Span keys, Left amounts, Matrix rows, int lanes) const {
-    multiply({amounts, rows, sums.from(keys.first), words_in(lanes), true}, keys.count, width);
+    multiply({amounts, rows, sums.from(keys.first), words_in(lanes), ADD}, keys.count, width);
   }
 
   void write(int b, int h, Span keys, Real factor) const {
-    for (int kv = keys.first; kv < keys.end(); ++kv) write_reals(gradient.row(b, h, kv), gradient.step, sums[kv], width, factor);
+    for (int kv = keys.first; kv < keys.end(); ++kv)
+      write_reals(gradient.row(b, h, kv), gradient.step, sums[kv], width, factor);
   }
 };
 
@@ -109,7 +118,8 @@ class Differentiator {
         grads(arena.take(KEYS, PITCH)),
         spare(arena.take(QUERIES, pitch_for(max(p.width, p.value_width)))),
         key_sums(p, job.grad_key, p.width, job.key_sums, arena),
-        value_sums(p, job.grad_value, p.value_width, job.value_sums, arena) {
+        value_sums(p, job.grad_value, p.value_width, job.value_sums, arena),
+        amounts(arena.take(job.scatters * KEYS, PITCH).data) {
     for (int i = 0; i < p.strips_per_band; ++i) strips[i] = Queries(p, arena);
   }
 
@@ -118,9 +128,11 @@ class Differentiator {
     const i64 across = p.kv_heads / job.head_span, pieces = p.batch / job.batch_span * across * p.parts;
     copy = task;
     for (i64 piece = task; piece < pieces; piece += job.queue.tasks) {
-      const i64 unit = piece / p.parts, first_b = unit / across * job.batch_span, first_head = unit % across * job.head_span;
-      for (i64 head = first_head; head < first_head + job.head_span; ++head)
-        for (i64 b = first_b; b < first_b + job.batch_span; ++b) add_head(b, head, piece % p.parts);
+      const i64 unit = piece / p.parts, b = unit / across * job.batch_span, head = unit % across * job.head_span;
+      hand = piece % job.rounds, split = piece % p.parts / job.rounds;
+      part = (hand + job.round) % job.rounds * job.splits() + split;
+      for (i64 i = 0; i < job.head_span; ++i)
+        for (i64 j = 0; j < job.batch_span; ++j) add_head(b + j, head + i);
     }
   }
 
@@ -131,40 +143,37 @@ class Differentiator {
   Rows keys, values;
   Matrix grads, spare;
   KeySums key_sums, value_sums;
+  Real* amounts;
   Queries strips[MAX_STRIPS];
-  i64 copy;
+  i64 copy, hand, split, part;
 
   bool is_first_round() const { return job.round == 0; }
-  bool is_last_round() const { return job.round == p.parts - 1; }
+  bool is_last_round() const { return job.round == job.rounds - 1; }
 
-  template <class Visit> void for_each_chunk(i64 part, Visit visit) const {
+  template <class Visit> void for_each_chunk(Visit visit) const {
     for (i64 kv = part * p.chunk_size(); kv < p.kv_len; kv += p.parts * p.chunk_size())
       visit(Span{int(kv), int(min(p.chunk_size(), p.kv_len - kv))});
   }
 
-  void add_head(int b, int head, i64 part) {
-    const i64 key_part = (part + job.round) % p.parts, key_b = job.shares_keys ? 0 : b;
+  void add_head(int b, int head) {
+    const i64 key_b = job.shares_keys ? 0 : b;
     key_sums.move_to(p, key_b * p.kv_heads + head), value_sums.move_to(p, key_b * p.kv_heads + head);
-    if (is_first_round() && b == key_b)
-      for_each_chunk(key_part, [&](Span chunk) { key_sums.clear(chunk), value_sums.clear(chunk); });
-    for (i64 index = part; index < p.bands; index += p.parts) add_band(p.band(b, head, index), index, key_part);
-    if (is_last_round() && (!job.shares_keys || b == p.batch - 1)) {
-      for_each_chunk(key_part, [&](Span chunk) {
-        key_sums.write(key_b, head, chunk, p.scale), value_sums.write(key_b, head, chunk, 1);
-      });
-    }
+    if (is_first_round() && b == key_b) for_each_chunk([&](Span at) { key_sums.clear(at), value_sums.clear(at); });
+    for (i64 index = hand; index < p.bands; index += job.rounds) add_band(p.band(b, head, index), index);
+    if (is_last_round() && (!job.shares_keys || b == p.batch - 1))
+      for_each_chunk([&](Span at) { key_sums.write(key_b, head, at, p.scale), value_sums.write(key_b, head, at, 1); });
   }
 
-  void add_band(const Band& band, i64 index, i64 key_part) {
-    const i64 first_strip = (band.b * p.kv_heads + band.kv_head) * p.strips + index * p.strips_per_band;
+  void add_band(const Band& band, i64 index) {
+    const i64 slice = band.b * p.kv_heads + band.kv_head;
     for (int i = 0; i < band.count; ++i) {
-      Queries& strip = strips[i];
-      strip.is_read = false;
-      strip.sums = job.query_sums ? Matrix{job.query_sums, PITCH}.from((first_strip + i) * padded(p.width)) : strip.own_sums;
-      if (is_first_round()) fill<Real>(strip.sums.data, p.width * PITCH, 0);
+      Queries& queries = strips[i];
+      queries.is_read = false;
+      queries.sums = job.query_sums ? job.sums_of(slice, index * p.strips_per_band + i, split) : queries.own_sums;
+      if (is_first_round()) fill<Real>(queries.sums.data, p.width * PITCH, 0);
     }
-    for_each_tile(p, band, key_part, [&](Span tile) { add_tiles(band, tile); });
-    for (int i = 0; is_last_round() && i < band.count; ++i)
+    for_each_tile(p, band, part, [&](Span tile) { add_tiles(band, tile); });
+    for (int i = 0; is_last_round() && job.splits() == 1 && i < band.count; ++i)
       write_strip(job.grad_query, band.strips[i], strips[i].sums, p.width, p.scale, spare);
   }
 
@@ -183,17 +192,40 @@ class Differentiator {
   }
 
   void add_tile(const Strip& strip, const Queries& queries, Span tile, Left key_columns) {
-    const int lanes = strip.lanes();
+    const int lanes = strip.lanes(), rows = tile.count;
     const Matrix weights = scorer.score(strip, tile, keys.left_by_features(), queries.query_by_features);
-    multiply({values.left_by_features(), queries.grad_by_features, grads, words_in(p.value_width), false}, tile.count, lanes);
-    weigh(weights.data, p.unit(), grads.data, queries, tile.count, lanes);
-    for (int head = 0, lane = 0; job.derivative && head < strip.heads; ++head, lane += strip.queries)
-      job.derivative(captures_of(job), patch_of(strip, head, tile), p.scale, scorer.raw[0] + lane, grads[0] + lane, copy);
-
-    value_sums.add(tile, pair_lanes(weights, tile.count, lanes, weights), queries.grad_by_positions, lanes);
-    key_sums.add(tile, pair_lanes(grads, tile.count, lanes, weights), queries.query_by_positions, lanes);
-    multiply({key_columns, pair_rows(grads, tile.count, lanes), queries.sums, words_in(tile.count), true}, p.width, lanes);
+    multiply({values.left_by_features(), queries.grad_by_features, grads, words_in(p.value_width), SET}, rows, lanes);
+    weigh(weights.data, p.unit(), grads.data, queries, rows, lanes);
+    for (int head = 0, lane = 0; job.derivative && head < strip.heads; ++head, lane += strip.queries) {
+      const Patch patch = patch_of(strip, head, tile);
+      job.derivative(captures_of(job), patch, p.scale, scorer.raw[0] + lane, grads[0] + lane, amounts, copy);
+    }
+    value_sums.add(tile, pair_lanes(weights, rows, lanes, weights), queries.grad_by_positions, lanes);
+    key_sums.add(tile, pair_lanes(grads, rows, lanes, weights), queries.query_by_positions, lanes);
+    multiply({key_columns, pair_rows(grads, rows, lanes), queries.sums, words_in(rows), ADD}, p.width, lanes);
   }
 };
 
+// Adds up the splits' gradients of one strip.
+class Merger {
+ public:
+  Merger(const Job& job, Arena& arena) : job(job), spare(arena.take(QUERIES, pitch_for(job.problem.width))) {}
+
+  void run(i64 task) const {
+    const Problem& p = job.problem;
+    const i64 slice = task / p.strips, index = task % p.strips;
+    const Matrix total = job.sums_of(slice, index, 0);
+    for (i64 split = 1; split < job.splits(); ++split) {
+      const Real* const sums = job.sums_of(slice, index, split).data;
+      for (i64 i = 0; i < p.width * PITCH; i += LANES) store(total.data + i, load(total.data + i) + load(sums + i));
+    }
+    write_strip(job.grad_query, p.strip(slice / p.kv_heads, slice % p.kv_heads, index), total, p.width, p.scale, spare);
+  }
+
+ private:
+  const Job& job;
+  const Matrix spare;
+};
+
 extern "C" void differentiate(Job& job) { work<Differentiator>(job); }
+extern "C" void merge(Job& job) { work<Merger>(job); }

@@ -39,7 +39,8 @@ struct Scatter {
     Real totals[QUERIES + KEYS] = {};
     for (int j = 0; j < at.keys; ++j)
       for (int i = 0; i < at.queries; ++i) totals[diagonal_index(at, i, j)] += amounts[j * PITCH + i];
-    for (int d = 0; d < diagonals_in(at); ++d) to[offset(c, at.b, at.h, 0, 0, diagonal_at(at, d), scale, 0)] += totals[d];
+    for (int d = 0; d < diagonals_in(at); ++d)
+      to[offset(c, at.b, at.h, 0, 0, diagonal_at(at, d), scale, 0)] += totals[d];
   }
 
   template <auto offset, class Sum> INLINE void by_position(Sum* to, const Real* amounts) const {
@@ -49,17 +50,17 @@ struct Scatter {
   }
 };
 
-typedef Real Amounts[RESULTS][KEYS * PITCH];
+typedef Real Tile[KEYS * PITCH];
 #include "scatters.h"  // generated: scatter_all
 
 extern "C" void derivative(const Captures& c, Patch at, Real scale, const Real* __restrict raw, Real* __restrict grads,
-                           i64 copy) {
-  Amounts amounts;
+                           Real* room, i64 copy) {
+  Tile* const __restrict amounts = reinterpret_cast<Tile*>(room);
   evaluate(c, at, scale, raw, grads, [&](int place, const Real* results) {
     // A hidden position has no gradient, and the mod's slope there may be anything, NaN too.
     const bool is_hidden = grads[place] == 0;
     grads[place] = is_hidden ? 0 : results[0];
-    UNROLLED for (int n = 1; n < RESULTS; ++n) amounts[n][place] = is_hidden ? 0 : results[n];
+    UNROLLED for (int n = 1; n < RESULTS; ++n) amounts[n - 1][place] = is_hidden ? 0 : results[n];
   });
   scatter_all(Scatter{c, at, scale, raw, copy}, amounts);
 }

@@ -16,9 +16,9 @@ struct Job {
 
 // Four rows at a time, so that the loop does not wait for each maximum.
 INLINE Reals highest_in(Matrix tile, int rows) {
+  const auto of_two = [&](int row) { return max(load(tile[row]), load(tile[row + 1])); };
   Reals highest = splat(-INFINITE);
-  for (int row = 0; row < rows; row += 4)
-    highest = max(max(max(load(tile[row]), load(tile[row + 1])), max(load(tile[row + 2]), load(tile[row + 3]))), highest);
+  for (int row = 0; row < rows; row += 4) highest = max(max(of_two(row), of_two(row + 2)), highest);
   return highest;
 }
 
@@ -158,7 +158,7 @@ class Attender {
       }
       const Matrix weights = scorer.score(strip, tile, keys.left_by_features(), queries[i]);
       softmax(i).weigh(weights.data, tile.count, strip.lanes());
-      multiply({value_columns, weights, softmax(i).weighted, words_in(tile.count), true}, p.value_width, strip.lanes());
+      multiply({value_columns, weights, softmax(i).weighted, words_in(tile.count), ADD}, p.value_width, strip.lanes());
     }
   }
 };

@@ -34,13 +34,17 @@ struct Left {
 };
 INLINE Left left(Matrix a) { return {a.data, a.pitch, 1}; }
 
+enum Mode { SET, ADD };
+
 struct Product {
   Left a;
   Matrix b, c;
   int words;  // in the summed dimension
-  bool adds;
+  Mode mode;
 
-  INLINE Product from(int row, int column) const { return {a.from(row), b.from(0, column), c.from(row, column), words, adds}; }
+  INLINE Product from(int row, int column) const {
+    return {a.from(row), b.from(0, column), c.from(row, column), words, mode};
+  }
 };
 
 INLINE Reals multiply_add(Reals a, Reals b, Reals sum) {
@@ -63,10 +67,12 @@ template <int ROWS, int VECTORS> INLINE void multiply_in_registers(const Product
       UNROLLED for (int j = 0; j < VECTORS; ++j) sums[i][j] = multiply_add(broadcast, load(b + j * LANES), sums[i][j]);
     }
   }
-  if (p.adds) {
-    UNROLLED for (int i = 0; i < ROWS; ++i) UNROLLED for (int j = 0; j < VECTORS; ++j) sums[i][j] += load(p.c[i] + j * LANES);
+  UNROLLED for (int i = 0; i < ROWS; ++i) {
+    UNROLLED for (int j = 0; j < VECTORS; ++j) {
+      Real* const to = p.c[i] + j * LANES;
+      store(to, p.mode == ADD ? sums[i][j] + load(to) : sums[i][j]);
+    }
   }
-  UNROLLED for (int i = 0; i < ROWS; ++i) UNROLLED for (int j = 0; j < VECTORS; ++j) store(p.c[i] + j * LANES, sums[i][j]);
 }
 
 // Intel's matrix unit has eight registers of 16 rows by 16 words. Here 0 to 3 hold C, 4 and 5 A, and 6 and 7 B.
@@ -85,7 +91,7 @@ template <int ROWS, int VECTORS, int TILE = 0, class Step> INLINE void for_each_
 
 template <int ROWS, int VECTORS> INLINE void multiply(const Product p) {
   for_each_tile<ROWS, VECTORS>([&](auto at) {
-    if (p.adds) load<at.tile>(p.c[at.row * SIDE] + at.column * SIDE, p.c.pitch);
+    if (p.mode == ADD) load<at.tile>(p.c[at.row * SIDE] + at.column * SIDE, p.c.pitch);
     else asm volatile("tilezero %%tmm%c0" ::"i"(at.tile));
   });
   for (int word = 0; word < p.words; word += SIDE) {

@@ -29,12 +29,12 @@ struct Tensor {
 };
 
 template <class To, class From, class Convert>
-INLINE void convert(To* __restrict to, i64 to_step, const From* __restrict from, i64 from_step, int count, Convert each) {
-  if (to_step == 1 && from_step == 1) for (int i = 0; i < count; ++i) to[i] = each(from[i]);
-  else for (int i = 0; i < count; ++i) to[i * to_step] = each(from[i * from_step]);
+INLINE void convert(To* __restrict to, i64 to_step, const From* __restrict from, i64 from_step, int n, Convert each) {
+  if (to_step == 1 && from_step == 1) for (int i = 0; i < n; ++i) to[i] = each(from[i]);
+  else for (int i = 0; i < n; ++i) to[i * to_step] = each(from[i * from_step]);
 }
 
-static void read_reals(Real* to, const Stored* from, i64 step, int width) {
+inline void read_reals(Real* to, const Stored* from, i64 step, int width) {
   convert(to, 1, from, step, width, [](Stored x) { return widen(x); });
 }
 
@@ -90,7 +90,8 @@ template <class Each> INLINE void to_words_by_rows(Matrix column, int rows, Each
 inline Matrix pair_rows(Matrix tile, int rows, int lanes) {
   if constexpr (PAIRED) {
     fill<Real>(tile[rows], (round_up(rows, DEPTH_STEP) - rows) * tile.pitch, 0);
-    for (int lane = 0; lane < lanes; lane += LANES) to_words_by_rows(tile.from(0, lane), rows, [](Reals x) { return x; });
+    for (int lane = 0; lane < lanes; lane += LANES)
+      to_words_by_rows(tile.from(0, lane), rows, [](Reals x) { return x; });
   }
   return tile;
 }

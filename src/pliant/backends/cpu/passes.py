@@ -45,21 +45,26 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     batch_span, head_span = _spans(shape, shares_keys, derivative.trained)
     units = shape.batch // batch_span * shape.kv_heads // head_span
     team = useful_threads(shape, torch.get_num_threads())
-    plan = backward_plan(shape, units, team)
+    plan, rounds = backward_plan(shape, units, team)
+    splits = plan.parts // rounds
     tasks, capture_sums = _capture_sums(captures, derivative.trained, units * plan.parts, team)
 
     grads = torch.empty_like(problem.query), torch.empty_like(problem.key), torch.empty_like(problem.value)
     lse, grad_lse = (x if x is None else x.contiguous() for x in (upstream.lse, upstream.grad_lse))
-    sums = _lasting_sums(problem, shape, plan)
+    sums = _lasting_sums(problem, shape, plan, splits)
     arguments = (
         _pack_problem(problem, shape, plan)
         + _words(*(word for x in (upstream.out, upstream.grad_out, *grads) for word in _tensor(x)))
-        + _words(*map(_address, (lse, grad_lse, *sums)), derivative.function, shares_keys, batch_span, head_span)
+        + _words(*map(_address, (lse, grad_lse, *sums)), derivative.function, derivative.scatters)
+        + _words(rounds, shares_keys, batch_span, head_span)
         + pack_captures(problem.mods.captures, problem.mods.parameters)
         + _words(*(word for x in capture_sums for word in (x.data_ptr(), x.stride(0) if len(x) > 1 else 0)))
     )
-    for round_number in range(plan.parts):
-        threads.run(sources.backward_pass(problem.query.dtype), tasks, _words(round_number) + arguments, team)
+    differentiate, merge = sources.backward_pass(problem.query.dtype)
+    for number in range(rounds):
+        threads.run(differentiate, tasks, _words(number) + arguments, team)
+    if splits > 1:
+        threads.run(merge, shape.batch * shape.kv_heads * plan.strips, _words(rounds) + arguments, team)
     totals = (x.sum(0) if len(x) > 1 else x[0] for x in capture_sums)
     return Gradients(*grads, tuple(x.to(like.dtype) for x, like in zip(totals, captures, strict=True)))
 
@@ -83,11 +88,11 @@ def _capture_sums(
     return tasks, [x.new_zeros((1 if how.is_matrix else tasks, *x.shape), dtype=how.dtype) for x, how in pairs]
 
 
-def _lasting_sums(problem: Problem, shape: Shape, plan: Plan) -> list[Tensor | None]:
-    """Room for the three gradients between rounds. In a single round, a thread needs room for one head alone."""
+def _lasting_sums(problem: Problem, shape: Shape, plan: Plan, splits: int) -> list[Tensor | None]:
+    """Room for the three gradients. With one part a task finishes its heads, in room of its own for one at a time."""
     if plan.parts == 1:
         return [None] * 3
-    by_query = shape.batch, shape.kv_heads, plan.strips, padded(shape.width), PITCH
+    by_query = shape.batch, shape.kv_heads, plan.strips, splits, padded(shape.width), PITCH
     by_key = [(*x.shape[:3], padded(x.shape[3])) for x in (problem.key, problem.value)]
     return [problem.query.new_empty(size, dtype=score_type(problem.query.dtype)) for size in (by_query, *by_key)]
 

@@ -11,5 +11,7 @@ struct Captures;
 typedef void MaskMod(const Captures& c, Patch at, Real* veil);
 // From `q . k` to the modified score.
 typedef void ScoreMod(const Captures& c, Patch at, Real scale, const Real* raw, Real* scores);
-// From the gradient of the modified score to that of the scaled one, in place. Adds to a copy of each capture's gradient.
-typedef void Derivative(const Captures& c, Patch at, Real scale, const Real* raw, Real* grads, long long copy);
+// From the gradient of the modified score to that of the scaled one, in place. It also adds to one copy of each trained
+// capture's gradient, for which it needs `room` for a tile for each load from one.
+typedef void Derivative(const Captures& c, Patch at, Real scale, const Real* raw, Real* grads, Real* room,
+                        long long copy);

@@ -58,14 +58,17 @@ def forward_plan(shape: Shape, threads: int) -> Plan:
     return Plan(heads_per_strip, strips, per_band, bands, parts)
 
 
-def backward_plan(shape: Shape, units: int, threads: int) -> Plan:
-    """`units` sets of heads can run side by side. Each part adds a round, which reads the queries anew."""
+def backward_plan(shape: Shape, units: int, threads: int) -> tuple[Plan, int]:
+    """The plan and its number of rounds, where `units` sets of heads can run side by side.
+
+    Each round reads the queries anew, so it asks for fewer tasks than the forward pass does.
+    """
     wanted = _wanted_of_each(units, threads, _TASKS_PER_THREAD // 2)
     heads_per_strip, strips = _strips(shape)
-    key_tiles = ceil_div(shape.kv_len, KEYS)
-    per_band = min(_band_size(strips, wanted), _band_size(key_tiles, wanted) if wanted > 1 else MAX_STRIPS)
-    bands = ceil_div(strips, per_band)
-    return Plan(heads_per_strip, strips, per_band, bands, min(wanted, bands, ceil_div(key_tiles, per_band)))
+    per_band = _band_size(strips if wanted == 1 else min(strips, ceil_div(shape.kv_len, KEYS)), wanted)
+    bands, chunks = ceil_div(strips, per_band), ceil_div(shape.kv_len, per_band * KEYS)
+    rounds = min(wanted, bands, chunks)
+    return Plan(heads_per_strip, strips, per_band, bands, rounds * (min(wanted, chunks) // rounds)), rounds
 
 
 def _wanted_of_each(units: int, threads: int, tasks_per_thread: int) -> int:

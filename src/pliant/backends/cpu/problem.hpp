@@ -1,8 +1,8 @@
 // What both passes are given, and how they cut it up.
 //
 // Queries lie along the lanes of a vector, so that the softmax needs no sum across lanes. A *strip* is up to QUERIES of
-// them: from one head, or, where the query is short, from several heads that share their keys. A *band* is a few strips,
-// which share each tile of keys once it has been copied.
+// them: from one head, or, where the query is short, from several heads that share their keys. A *band* is a few
+// strips, which share each tile of keys once it has been copied. A *part* is a share of the keys.
 #pragma once
 #include "operands.hpp"
 #include "patch.hpp"
@@ -52,14 +52,17 @@ struct Problem {
   // Long bands come first, so that the threads end together: those of global tokens, then those of a causal mask.
   INLINE i64 band_in_turn(i64 turn) const { return turn ? bands - turn : 0; }
 
+  // Heads vary fastest, so that the strips of a band see much the same keys.
+  Strip strip(int b, int kv_head, i64 index) const {
+    const i64 packs = ceil_div(group, heads_per_strip);
+    const int head = index % packs * heads_per_strip, q = index / packs * QUERIES;
+    const int heads = min(heads_per_strip, group - head), queries = min<i64>(QUERIES, q_len - q);
+    return {b, int(kv_head * group + head), heads, q, queries};
+  }
+
   Band band(int b, int kv_head, i64 index) const {
     Band band{b, kv_head, int(min(strips_per_band, strips - index * strips_per_band)), {}};
-    const i64 packs = ceil_div(group, heads_per_strip);
-    for (int i = 0; i < band.count; ++i) {
-      const i64 strip = index * strips_per_band + i, head = strip % packs * heads_per_strip, q = strip / packs * QUERIES;
-      const int heads = min(heads_per_strip, group - head), queries = min<i64>(QUERIES, q_len - q);
-      band.strips[i] = {b, int(kv_head * group + head), heads, int(q), queries};
-    }
+    for (int i = 0; i < band.count; ++i) band.strips[i] = strip(b, kv_head, index * strips_per_band + i);
     return band;
   }
 

@@ -76,14 +76,15 @@ class Scorer {
     });
     is_veiled = every != columns;
     if (!is_veiled || !(some & columns)) return !is_veiled;
-    for (int head = 0; head < strip.heads; ++head) p.mask(captures, patch_of(strip, head, keys), veil[0] + head * strip.queries);
+    for (int head = 0; head < strip.heads; ++head)
+      p.mask(captures, patch_of(strip, head, keys), veil[0] + head * strip.queries);
     for_each_block_row(p.planes, strip, [&](int head, int row) { overrule(strip, head, row, keys); });
     return shows_any(strip.lanes(), keys.count);
   }
 
   // In multiples of the problem's `unit`.
   Matrix score(const Strip& strip, Span keys, Left key_rows, Matrix queries) {
-    multiply({key_rows, queries, raw, words_in(p.width), false}, keys.count, strip.lanes());
+    multiply({key_rows, queries, raw, words_in(p.width), SET}, keys.count, strip.lanes());
     for (int head = 0, lane = 0; p.score && head < strip.heads; ++head, lane += strip.queries)
       p.score(captures, patch_of(strip, head, keys), p.scale, raw[0] + lane, modified[0] + lane);
     if (is_veiled) hide(strip.lanes(), keys.count);

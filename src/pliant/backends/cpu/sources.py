@@ -47,6 +47,7 @@ class Trained(NamedTuple):
 
 class Derivative(NamedTuple):
     function: int  # 0 where the gradient passes unchanged
+    scatters: int
     trained: tuple[Trained, ...]
 
 
@@ -56,8 +57,8 @@ def forward_pass(dtype: torch.dtype) -> tuple[int, ...]:
 
 
 @functools.cache
-def backward_pass(dtype: torch.dtype) -> int:
-    return host.load(pass_source("backward.cpp", dtype), "differentiate")[0]
+def backward_pass(dtype: torch.dtype) -> tuple[int, ...]:
+    return host.load(pass_source("backward.cpp", dtype), "differentiate", "merge")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -81,12 +82,12 @@ def derivative(program: Program, slots: tuple[int, ...]) -> Derivative:
     by_score, scatters = differentiate(program.score, slots)
     trained = tuple(_trained([x.load for x in scatters if x.slot == slot], real) for slot in slots)
     if by_score.op == "input" and not scatters:
-        return Derivative(0, trained)
+        return Derivative(0, 0, trained)
     generated = {
         "mod.h": render_mod(on_raw_scores([by_score, *(cast(x.amount, real) for x in scatters)]), program),
         "scatters.h": _render_scatters(scatters, dict(zip(slots, trained, strict=True)), program),
     }
-    return Derivative(host.load(_source("derivative.cpp", real, generated), "derivative")[0], trained)
+    return Derivative(host.load(_source("derivative.cpp", real, generated), "derivative")[0], len(scatters), trained)
 
 
 def _trained(loads: list[Node], real: torch.dtype) -> Trained:
@@ -101,14 +102,14 @@ def _trained(loads: list[Node], real: torch.dtype) -> Trained:
 
 def _render_scatters(scatters: tuple[Scatter, ...], trained: dict[int, Trained], program: Program) -> str:
     functions, calls = [], []
-    for n, scatter in enumerate(scatters, 1):
+    for n, scatter in enumerate(scatters):
         _, offset = on_raw_scores([program.score, dense_offset(scatter.load, program.layouts[scatter.slot])])
         arguments = f"{POSITION_ARGUMENTS}, Real scale, Real score"
         functions.append(render_function(f"offset{n}", arguments, offset, program.layouts))
         method = _SCATTERS.get(offset.reads & ~(Axis.BATCH | Axis.HEAD), "by_position")
         sums = f"scatter.sums<{C_TYPES[trained[scatter.slot].dtype]}>({list(trained).index(scatter.slot)})"
         calls.append(f"  scatter.{method}<offset{n}>({sums}, amounts[{n}]);\n")
-    head = "INLINE void scatter_all(const Scatter& scatter, const Amounts& amounts)"
+    head = "INLINE void scatter_all(const Scatter& scatter, const Tile* amounts)"
     return f"{''.join(functions)}{head} {{\n{''.join(calls)}}}\n"
 
 

@@ -9,7 +9,7 @@ from ...compiler.graph import Axis, Node, named_input, walk
 from ...compiler.program import Program
 from ...compiler.render_c import C_TYPES, render_captures, render_constants, render_procedure
 
-_MAX_GATHERED = 16  # each takes a tile of the stack
+_MAX_GATHERED = 8  # each takes a tile of the stack
 
 
 class _Stage(NamedTuple):

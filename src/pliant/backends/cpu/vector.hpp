@@ -56,7 +56,8 @@ INLINE bool any(Truths truths) {
 INLINE Real sum_of_lanes(Reals x) {
   Real sums[LANES];
   store(sums, x);
-  UNROLLED for (int half = LANES / 2; half; half /= 2) UNROLLED for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
+  UNROLLED for (int half = LANES / 2; half; half /= 2)
+    UNROLLED for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
   return sums[0];
 }
 
