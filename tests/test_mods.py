@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 import os
-import types
 import warnings
 
 import numpy as np
@@ -23,25 +22,24 @@ REFERENCE = Backend("REFERENCE", "cpu", (torch.float64,))
 BATCH, Q_LEN, KV_LEN = 2, 3, 5
 
 
-def tables(device, w=None):
+class Tables:
     """What the mods below capture. `w` is trained."""
-    on = functools.partial(torch.tensor, device=device)
-    w = torch.arange(60.0, device=device).sin().view(2, 2, 3, 5) if w is None else w
-    return types.SimpleNamespace(
-        w=w,
-        scalar=w[0, 0, 1, 1],
-        transposed=w[1, 0].T,
-        strided=w.flatten()[3::7],
-        expanded=w[0, 0, 0].expand(3, 5),
-        doc=on([0, 0, 1, 2, 2]),
-        offsets=on([0, 2, 3, 5], dtype=torch.int32),
-        two=on(2),
-        bytes=on([250, 3, 128, 0, 77], dtype=torch.uint8),
-        small=on([120, -128, 5, -3, 0], dtype=torch.int8),
-        halves=on([0.1, -2.5, 3.0, 0.7, 1.25], dtype=torch.bfloat16),
-        flags=on([[(q * k + q) % 3 == 0 for k in range(5)] for q in range(3)]),
-        chosen=on([[[q, (2 * q + b) % 5] for q in range(3)] for b in range(2)]),
-    )
+
+    def __init__(self, device, w=None):
+        on = functools.partial(torch.tensor, device=device)
+        self.w = w = torch.arange(60.0, device=device).sin().view(2, 2, 3, 5) if w is None else w
+        self.scalar = w[0, 0, 1, 1]
+        self.transposed = w[1, 0].T
+        self.strided = w.flatten()[3::7]
+        self.expanded = w[0, 0, 0].expand(3, 5)
+        self.doc = on([0, 0, 1, 2, 2])
+        self.offsets = on([0, 2, 3, 5], dtype=torch.int32)
+        self.two = on(2)
+        self.bytes = on([250, 3, 128, 0, 77], dtype=torch.uint8)
+        self.small = on([120, -128, 5, -3, 0], dtype=torch.int8)
+        self.halves = on([0.1, -2.5, 3.0, 0.7, 1.25], dtype=torch.bfloat16)
+        self.flags = on([[(q * k + q) % 3 == 0 for k in range(5)] for q in range(3)])
+        self.chosen = on([[[q, (2 * q + b) % 5] for q in range(3)] for b in range(2)])
 
 
 def in_place(s, b, h, q, k, t):
@@ -155,7 +153,7 @@ MANNERS = {
     "detach": lambda s, b, h, q, k, t: s * s.detach() + t.w[b, h, q, k].detach() * t.scalar + s.clone(),
     "attributes": lambda s, b, h, q, k, t: s * (len(q.shape) + 1) + s.dim() + t.w.shape[2] + (q.dtype == torch.int64) + t.w[b].shape[0],
     "tensor inside": lambda s, b, h, q, k, t: s * torch.tensor(1.5) + torch.tensor(2, device=s.device) * q + torch.tensor([1.0, 3.0], device=s.device)[b],
-    "numpy numbers": lambda s, b, h, q, k, t: s * np.float32(0.5) + q * np.int64(2) + np.float64(2) * s + np.int64(3) * k,
+    "numpy numbers": lambda s, b, h, q, k, t: s * np.float32(0.5) + q * np.int64(2),
     "work on captures": lambda s, b, h, q, k, t: s * t.w.mean() + t.w.exp()[b, h, q, k] + torch.arange(5, device=s.device)[k],
     "a number": lambda s, b, h, q, k, t: 1.5,
     "an integer": lambda s, b, h, q, k, t: q * k,
@@ -185,6 +183,7 @@ INDEXING = {
 PYTHON = {
     "loops": accumulates,
     "tuples": unpacks,
+    "numpy on the left": lambda s, b, h, q, k, t: np.float64(2) * s + np.int64(3) * k,
     "partial": functools.partial(lambda gain, s, b, h, q, k, t, *, shift: s * gain + shift * k, 2, shift=0.25),
     "callable object": Scaled(0.5),
     "max and min": lambda s, b, h, q, k, t: max(s, t.scalar) + min(q, k, 1) + max(0, q - k),
@@ -211,7 +210,7 @@ def check_mods(backend, mods, dtype):
     """Each mod has two heads of one call. The scores are multiples of 1/8, exact in every dtype, with ties and zeros."""
 
     def score_mod(s, b, h, q, k, w):
-        t = tables(w.device, w)
+        t = Tables(w.device, w)
         bound = [lambda *position, mod=mod: mod(*position, t) for mod in mods]
         if type(s) is torch.Tensor and s.dim():
             return torch.cat([by_position(*pair) for pair in zip(bound, s.split(2, 1), strict=True)], 1)
@@ -222,7 +221,7 @@ def check_mods(backend, mods, dtype):
 
     q, k, v = backend.inputs(BATCH, 2 * len(mods), Q_LEN, KV_LEN, dtype=dtype)
     q, k = ((x * 2).round().clamp(-4, 4) * (torch.arange(64, device=x.device) == 0) for x in (q, k))
-    w = tables(backend.device).w.to(torch.promote_types(dtype, torch.float32))
+    w = Tables(backend.device).w.to(torch.promote_types(dtype, torch.float32))
     check(backend, q, k, v, score_mod, trained=[w], use_lse=True)
 
 
@@ -259,7 +258,7 @@ def test_a_module_and_its_attributes():
 
 @pytest.mark.parametrize("name", ["comparisons", "bits", "float division", "rounding", "if", "any and all", "nested"])
 def test_a_mask_speaks_the_same_language(device, name):
-    t = tables(device)
+    t = Tables(device)
     mask_mod = lambda b, h, q, k: torch.as_tensor(MODS[name]((q - k) / 4, b, h, q, k, t)) % 2 < 1
     expected = by_position(lambda s, *position: mask_mod(*position), torch.zeros(2, 2, 3, 5, device=device)).bool()
     assert torch.equal(pliant.create_mask(mask_mod, 2, 2, 3, 5, device), expected)

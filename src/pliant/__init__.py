@@ -3,12 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+import torch
+
+from .sparsity import restore_mask as _restore_mask
+from .torch_ops import operators as _operators  # noqa: F401  (exported programs name them)
+
 if TYPE_CHECKING:
     from .attention import flex_attention
+    from .create import create_block_mask, create_mask
     from .options import AuxOutput, AuxRequest, FlexKernelOptions
     from .sparsity.block_mask import BlockMask
     from .sparsity.combinators import and_masks, noop_mask, or_masks
-    from .sparsity.create import create_block_mask, create_mask
 
 __all__ = [
     "AuxOutput",
@@ -23,13 +28,15 @@ __all__ = [
     "or_masks",
 ]
 
+torch.serialization.add_safe_globals([_restore_mask])
+
 # Names are imported on first use: `BlockMask`'s base class alone takes half a second.
 _HOMES = {
     "attention": ("flex_attention",),
     "options": ("AuxOutput", "AuxRequest", "FlexKernelOptions"),
     "sparsity.block_mask": ("BlockMask",),
     "sparsity.combinators": ("and_masks", "noop_mask", "or_masks"),
-    "sparsity.create": ("create_block_mask", "create_mask"),
+    "create": ("create_block_mask", "create_mask"),
 }
 
 

@@ -1,6 +1,20 @@
-"""The private names of PyTorch that eager calls use, kept together so that a new release is checked in one place."""
+"""The private names of PyTorch that eager calls use, kept together so that a new release is checked in one place.
+
+Those that only Dynamo needs are in `torch_ops/dynamo.py`, which an eager call never imports.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+from torch._C._dynamo import eval_frame
+from torch.utils import _pytree as pytree
+
+__all__ = ["pytree"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
 def autograd_nodes_created() -> int:
@@ -15,4 +29,28 @@ def current_cuda_stream(device_index: int) -> int:
 
 def is_transforming() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation may have wrapped the arguments."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return torch._C._are_functorch_transforms_active() or in_forward_mode()
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_observed() -> bool:
+    """Whether a dispatch mode or `torch.jit.trace` expects to see every operation."""
+    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
+
+
+def values_are_unknown() -> bool:
+    """Whether tensors are fake, as they are while `torch.compile` or `torch.export` traces."""
+    return torch._C._get_dispatch_mode(_FAKE) is not None
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """After a graph break, Dynamo compiles each Python frame that it meets. It leaves this one, and all that it calls.
+
+    `torch.compiler.disable` does the same, but imports Dynamo and adds microseconds to every call.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..errors import UntraceableError, debugging, warn_once
+from ..errors import ModError, UntraceableError, debugging, warn_once
+from ..torch_internals import values_are_unknown
 from .faults import raise_if_poisoned
 from .graph import INDEX_NAMES, Axis
 from .program import Extents, bind
 from .render_torch import Evaluator, gather
+from .symbols import spelled_out
 from .tape import Trace
 from .tracer import Mod, trace
 
@@ -27,19 +29,16 @@ def warn_untraceable(error: UntraceableError) -> None:
 
 
 class DenseMod:
-    """A score mod, if `score_dtype` is given, and otherwise a mask mod."""
+    """A score mod, if `score_dtype` is given, and otherwise a mask mod. It may have been traced already."""
 
     def __init__(
-        self, mod: Mod, extents: Extents, device: torch.device, score_dtype: torch.dtype | None = None
+        self, mod: Mod | Trace, extents: Extents, device: torch.device, score_dtype: torch.dtype | None = None
     ) -> None:
-        self.mod, self.device = mod, device
-        self.trace: Trace | None = None
-        try:
-            score_mod, mask_mod = (None, mod) if score_dtype is None else (mod, None)
-            self.trace = trace(score_mod, mask_mod, score_dtype or torch.float32, device)
+        self.mod: Any = mod
+        self.device = device
+        self.trace = mod if isinstance(mod, Trace) else _try_to_trace(mod, device, score_dtype)
+        if self.trace is not None:
             self.mods = bind(self.trace, extents, device)
-        except UntraceableError as error:
-            warn_untraceable(error)
 
     def visibility(self, positions: Sequence[Tensor], wanted: Tensor) -> tuple[Tensor, Tensor]:
         """A mask's value and where it is poisoned. They count only where `wanted`. All the arguments broadcast."""
@@ -70,10 +69,25 @@ class DenseMod:
         return reads | (Axis.HEAD if watch.saw(position[1]) else Axis.NONE)
 
 
+def _try_to_trace(mod: Mod, device: torch.device, score_dtype: torch.dtype | None) -> Trace | None:
+    if values_are_unknown():  # an outer compiler is tracing, and takes the mod's own operations
+        return None
+    score_mod, mask_mod = (None, mod) if score_dtype is None else (mod, None)
+    try:
+        return trace(score_mod, mask_mod, score_dtype or torch.float32, device)
+    except UntraceableError as error:
+        warn_untraceable(error)
+        return None
+
+
 def _scattered(mod: Mod, arguments: Sequence[Tensor], wanted: Tensor) -> Tensor:
     """Runs the mod on the wanted positions alone: it may well fail on the others."""
     wanted, *arguments = torch.broadcast_tensors(wanted, *arguments)
     dtype = torch.bool if len(arguments) == len(INDEX_NAMES) else arguments[0].dtype
+    if values_are_unknown():  # shapes may not depend on values, so a wanted position stands in for the others
+        chosen = wanted.flatten()
+        places = torch.where(chosen, torch.arange(chosen.shape[0], device=chosen.device), chosen.int().argmax())
+        return _map(mod, [argument.flatten()[places] for argument in arguments]).to(dtype).view(wanted.shape)
     result = torch.zeros_like(wanted, dtype=dtype, memory_format=torch.contiguous_format)
     flat = [argument[wanted] for argument in arguments]
     return result.masked_scatter(wanted, _map(mod, flat).to(dtype)) if len(flat[0]) else result
@@ -87,19 +101,29 @@ def _map(mod: Mod, flat: Sequence[Tensor]) -> Tensor:
         with _BatchedIndexing(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")  # the user has had our own warning
             return torch.vmap(at_one_position, randomness="different")(*flat)
-    except RuntimeError:  # vmap refuses Python branches, and an autograd.Function without a rule
+    except RuntimeError as error:  # vmap refuses Python branches, and an autograd.Function without a rule
+        if values_are_unknown():
+            raise ModError(
+                f"under torch.compile or torch.export, a mod that pliant cannot compile must work with torch.vmap: "
+                f"{error}. Keep this call out of the graph with torch.compiler.disable."
+            ) from error
         return torch.stack([at_one_position(*position) for position in zip(*flat, strict=True)])
 
 
-class _BatchedIndexing(TorchFunctionMode):
-    """Under vmap, `table[i]` would call `.item()` on the index."""
+def subscript_on_device(table: Tensor, key: Any) -> Tensor:
+    """`table[key]`, without the `.item()` that PyTorch calls on a 0-d index."""
+    parts = spelled_out(key, table.dim())
+    scalars = [isinstance(part, Tensor) and not part.shape and part.dtype != torch.bool for part in parts]
+    if not any(scalars):
+        return table[key]
+    pairs = list(zip(parts, scalars, strict=True))
+    indices: list[Any] = [part.long() if is_scalar else None for part, is_scalar in pairs if part is not None]
+    return gather(table, indices)[tuple(part for part, is_scalar in pairs if not is_scalar)]
 
+
+class _BatchedIndexing(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__getitem__:
-            table, key = args[0], args[1] if isinstance(args[1], tuple) else args[1:]
-            if all(type(i) is int or (isinstance(i, Tensor) and i.dtype != torch.bool) for i in key):
-                return gather(table, [torch.as_tensor(i, device=table.device).long() for i in key])
-        return func(*args, **(kwargs or {}))
+        return subscript_on_device(*args) if func is Tensor.__getitem__ else func(*args, **(kwargs or {}))
 
 
 class _Watching(TorchFunctionMode):

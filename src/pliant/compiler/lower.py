@@ -29,7 +29,7 @@ from .graph import (
 )
 from .intervals import Interval
 from .simplify import simplify
-from .tape import Entry
+from .tape import Entry, mask_places, operands_of
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 
@@ -78,7 +78,7 @@ def lower(
         blame: if given, only that check gives poison.
     """
     lowering = _Lowering(numbers, safety, blame)
-    in_mask = _ancestors(entries, len(entries) - 1)
+    in_mask = mask_places(entries)
     for place, entry in enumerate(entries):
         lowering.add(entry, exact=place in in_mask)
     score, mask = lowering.values[-2:]
@@ -87,18 +87,6 @@ def lower(
     roots = list(simplify(extract_diagonals(simplify(roots))))
     checks = (check._replace(operand=operand) for check, operand in zip(lowering.checks, roots[4:], strict=True))
     return Lowered(roots[0], roots[1], roots[2], roots[3], tuple(checks))
-
-
-def _operands(entry: Entry) -> Sequence[int]:
-    return () if entry[0] in ("input", "number") else entry[3:] if entry[0].startswith("load") else entry[2:]
-
-
-def _ancestors(entries: Sequence[Entry], root: int) -> set[int]:
-    found = {root}
-    for place in range(root, -1, -1):
-        if place in found:
-            found.update(_operands(entries[place]))
-    return found
 
 
 def _any(flags: Sequence[Node]) -> Node:
@@ -125,7 +113,7 @@ class _Lowering:
     def add(self, entry: Entry, exact: bool) -> None:
         """A mask rounds after each float operation as PyTorch does (`exact`). A score keeps float32 throughout."""
         op, dtype = entry[:2]
-        operands = [self.values[place] for place in _operands(entry)]
+        operands = [self.values[place] for place in operands_of(entry)]
         if op == "input":
             value = _Value(named_input(entry[2], dtype))
         elif op == "number":

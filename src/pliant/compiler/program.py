@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import warn_once
-from .bounds import index_ranges, ranges
+from .bounds import MAX_LENGTH, index_ranges, ranges
 from .graph import FALSE, Node, Number, const, walk
 from .intervals import Interval
 from .lower import Lowered, Safety, lower
@@ -62,8 +62,16 @@ class Mods(NamedTuple):
         return Evaluator(inputs, self.captures, self.parameters, device)
 
 
+def on_device(trace: Trace, device: torch.device) -> Trace:
+    for capture in trace.captures:
+        if capture.device != device:
+            warn_once(f"a mod reads a tensor on {capture.device} in a call on {device}, so every call copies it there")
+            return trace._replace(captures=tuple(capture.to(device) for capture in trace.captures))
+    return trace
+
+
 def bind(trace: Trace, extents: Extents, device: torch.device) -> Mods:
-    captures = tuple([capture if capture.device == device else _moved(capture, device) for capture in trace.captures])
+    captures = on_device(trace, device).captures
     variant = _variant_for(trace.entries, trace.numbers)
     parameters = tuple([trace.numbers[place] for place in variant.parameter_places])
     integers = tuple([None if type(value) is float else value for value in parameters])
@@ -75,11 +83,6 @@ def layout_of(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) 
     reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     unit_stride = not shape or shape[-1] == 1 or strides[-1] == 1
     return Layout(dtype, len(shape), unit_stride, max(reach, torch.Size(shape).numel()) >= 2**31)
-
-
-def _moved(capture: Tensor, device: torch.device) -> Tensor:
-    warn_once(f"a mod reads a tensor on {capture.device} in a call on {device}, so every call copies it there")
-    return capture.to(device)
 
 
 class _Variant:
@@ -127,6 +130,8 @@ def _program_for(
     integers: tuple[int | None, ...],
     geometry: tuple[tuple[torch.dtype, torch.Size, tuple[int, ...]], ...],
 ) -> Program:
+    if max(extents) > MAX_LENGTH:
+        raise ValueError(f"batch size, heads and lengths may not exceed {MAX_LENGTH}, got {extents}")
     values = {node: value for node, value in zip(variant.parameters, integers, strict=True) if value is not None}
     for slot, (_, shape, _) in enumerate(geometry):
         values.update({Node("size", torch.int64, value=(slot, d)): size for d, size in enumerate(shape)})

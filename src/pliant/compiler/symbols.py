@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ..errors import ModError
+from ..torch_internals import values_are_unknown
 from .graph import COMPARISONS, DIVISIONS, is_integer
-from .tape import STORED_TYPES, Tape, current_site, operand_type, untraceable
+from .tape import NUMBER_TYPES, STORED_TYPES, Tape, current_site, operand_type, untraceable
 
 MAX_PATHS = 64
 MAX_UNROLLED = 256  # elements in one reduction
@@ -146,6 +147,11 @@ def lift(tape: Tape, value: Any) -> Value:
         return _lift_number(tape, value)
     if isinstance(value, Tensor):
         return _lift_tensor(tape, value)
+    if kind is torch.SymInt or kind is torch.SymFloat:
+        kind = int if kind is torch.SymInt else float
+        return Symbol(tape, tape.number(value, kind), kind)
+    if kind is torch.SymBool:
+        return lift(tape, bool(value))
     if isinstance(value, numbers.Real):
         return _lift_number(tape, int(value) if isinstance(value, numbers.Integral) else float(value))
     raise untraceable(f"a {kind.__name__} as an operand")
@@ -154,17 +160,25 @@ def lift(tape: Tape, value: Any) -> Value:
 def _lift_number(tape: Tape, value: Any) -> Symbol:
     kind = type(value)
     if kind is float and value == 0 and math.copysign(1, value) < 0:  # as a key, it would pass for 0.0
-        return Symbol(tape, tape.record("neg", torch.float64, tape.number(0.0)), float)
+        return Symbol(tape, tape.record("neg", torch.float64, tape.number(0.0, float)), float)
     if kind is int and not -(2**63) <= value < 2**63:
         raise ModError(f"a mod uses {value}, which does not fit in int64, at {current_site()}")
-    return Symbol(tape, tape.number(value), kind)
+    return Symbol(tape, tape.number(value, kind), kind)
 
 
 def _lift_tensor(tape: Tape, tensor: Tensor) -> Value:
     shape = tensor.shape
-    if not shape and tape.device.type != "cpu" and tensor.is_cpu and not tensor.requires_grad:
-        return convert(_lift_number(tape, tensor.item()), tensor.dtype)  # as PyTorch's own kernels take it
+    if not shape and tensor.is_cpu and tape.device.type != "cpu" and not tensor.requires_grad:
+        return convert(_lift_host_scalar(tape, tensor), tensor.dtype)
     return shaped(tape, shape, lambda index: load(tape, tensor, index))
+
+
+def _lift_host_scalar(tape: Tape, tensor: Tensor) -> Symbol:
+    """As a number, which is how PyTorch's own kernels take it."""
+    if not values_are_unknown():
+        return _lift_number(tape, tensor.item())
+    kind = float if tensor.is_floating_point() else bool if tensor.dtype is torch.bool else int
+    return Symbol(tape, tape.number(tensor.to(NUMBER_TYPES[kind]), kind), kind)
 
 
 def load(tape: Tape, tensor: Tensor, index: Sequence[Any]) -> Symbol:
@@ -220,7 +234,7 @@ def elementwise(function: Callable[..., Symbol], tape: Tape, operands: Sequence[
 
 def subscript(table: Value, key: Any) -> Value:
     """`table[key]`, for integers, integer symbols, slices, `None` and `...`."""
-    table, parts = table.snapshot(), _spelled_out(key, table.ndim)
+    table, parts = table.snapshot(), spelled_out(key, table.ndim)
     shape: list[int] = []
     sources: list[Any] = []  # for each dimension of the table: its index, or (dimension of the result, its range)
     for part in parts:
@@ -240,7 +254,7 @@ def subscript(table: Value, key: Any) -> Value:
     return shaped(table.tape, shape, at)
 
 
-def _spelled_out(key: Any, rank: int) -> list[Any]:
+def spelled_out(key: Any, rank: int) -> list[Any]:
     parts = list(key) if isinstance(key, tuple) else [key]
     missing = rank - sum(part is not None and part is not ... for part in parts)
     if missing < 0:

@@ -13,6 +13,7 @@ import functools
 import linecache
 import os
 import sys
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -65,6 +66,23 @@ class Trace(NamedTuple):
     sites: dict[int, Site]  # of the entries that can fail
 
 
+def operands_of(entry: Entry) -> Sequence[int]:
+    return () if entry[0] in ("input", "number") else entry[3:] if entry[0].startswith("load") else entry[2:]
+
+
+def mask_places(entries: Sequence[Entry]) -> set[int]:
+    """The entries that the mask is computed from."""
+    found = {len(entries) - 1}
+    for place in reversed(range(len(entries))):
+        if place in found:
+            found.update(operands_of(entries[place]))
+    return found
+
+
+def mask_inputs(entries: Sequence[Entry]) -> set[str]:
+    return {entries[place][2] for place in mask_places(entries) if entries[place][0] == "input"}
+
+
 class Tape:
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -83,9 +101,10 @@ class Tape:
         self.sites[len(self.entries)] = current_site()
         return self.record(*entry)
 
-    def number(self, value: Number) -> int:
+    def number(self, value: Any, kind: type = int) -> int:
+        """While an outer compiler traces, `value` may be symbolic, or a 0-d tensor on the host."""
         self.numbers.append(value)
-        return self.record("number", NUMBER_TYPES[type(value)], len(self.numbers) - 1)
+        return self.record("number", NUMBER_TYPES[kind], len(self.numbers) - 1)
 
     def slot(self, tensor: Tensor) -> int:
         for slot, capture in enumerate(self.captures):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..errors import ModError, UntraceableError
-from ..torch_internals import autograd_nodes_created
+from ..torch_internals import autograd_nodes_created, is_transforming, values_are_unknown
 from .graph import INDEX_NAMES
 from .symbols import Symbol, Traced, choose, lift, only_element
 from .tape import Branches, Site, Tape, Trace, untraceable
@@ -91,7 +91,8 @@ def _is_traced(value: Any) -> bool:
 
 def _is_scalar_index(value: Any) -> bool:
     """PyTorch would read such an index with `.item()`: a synchronisation, and a stale value in a CUDA graph."""
-    return isinstance(value, Tensor) and not value.shape and not value.is_cpu and value.dtype != torch.bool
+    is_scalar = isinstance(value, Tensor) and not value.shape and value.dtype != torch.bool
+    return is_scalar and (not value.is_cpu or is_transforming() or values_are_unknown())
 
 
 class _Tracing(TorchFunctionMode):
@@ -111,6 +112,8 @@ class _Tracing(TorchFunctionMode):
             raise untraceable("a change of grad mode")
         if func is torch.tensor and args and isinstance(args[0], int | float):
             kwargs = {**kwargs, "device": "cpu"}  # it travels as a number, with no copy to the device
+            if values_are_unknown() and self.tape.device.type != "cpu":
+                return FUNCTIONS["to"](self.tape, args[0], func(*args, **kwargs))
         before = autograd_nodes_created()
         result = func(*args, **kwargs)
         self.autograd_nodes += autograd_nodes_created() - before

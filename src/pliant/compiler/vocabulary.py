@@ -345,9 +345,14 @@ def _define_methods() -> None:
     for name, function in list(FUNCTIONS.items()):
         if hasattr(Tensor, f"{name}_"):
             FUNCTIONS[f"{name}_"] = _in_place(function)
-        for pattern, adapt in (("__{}__", lambda f: f), ("__r{}__", _reflected), ("__i{}__", _in_place)):
-            if hasattr(Tensor, pattern.format(name)) and name not in ("bool", "int", "long", "float"):
-                FUNCTIONS[pattern.format(name)] = adapt(function)
+        reflected = function if name in ("add", "mul", "and", "or", "xor") else _reflected(function)  # as Dynamo has it
+        for method, form in (
+            (f"__{name}__", function),
+            (f"__r{name}__", reflected),
+            (f"__i{name}__", _in_place(function)),
+        ):
+            if hasattr(Tensor, method) and name not in ("bool", "int", "long", "float"):
+                FUNCTIONS[method] = form
     for name, function in FUNCTIONS.items():
         if hasattr(Tensor, name):
             setattr(Traced, name, _method(function))

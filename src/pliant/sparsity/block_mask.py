@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask as TorchBlockMask
 
-from ..compiler.graph import Axis
-from .combinators import MaskMod, noop_mask
-from .lists import kv_lists, list_blocks, mark_blocks
-from .tile_map import Pair, TileMap, as_pair, grid_of, unpack_planes
+from ..compiler.stored_mod import StoredMod
+from . import restore_mask, storage
+from .combinators import MaskMod, noop_mask, sliced_mask_mod
+from .lists import KV_LISTS, Q_LISTS, kv_lists, list_blocks, mark_blocks
+from .tile_map import Pair, TileMap, as_pair, compact, grid_of, tile_map_of, unflattened, unpack_planes
 
-_KV_LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
-_Q_LISTS = ("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices")
 _DQ_ATTRIBUTES = ("dq_write_order", "dq_write_order_full", "dq_kv_order", "dq_kv_order_spt")
-
-
-def sliced_mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> NoReturn:
-    raise RuntimeError(
-        "Cannot use mask_mod from a sliced BlockMask: its positions have moved. Set the slice's `.mask_mod` to the "
-        "original mask's, with the offset added."
-    )
 
 
 class BlockMask(TorchBlockMask):
@@ -34,10 +26,10 @@ class BlockMask(TorchBlockMask):
     `q_*` lists are derived on request and never read; nor are the `dq_*` attributes.
     """
 
-    _tiles: TileMap | None = None
-    _slices: Pair  # the batch size and heads that `_tiles` stands for
-    _separate_full_blocks: bool
-    _unbuilt_axes: Axis = Axis.NONE  # read by the mod, but given as None to `create_block_mask`
+    _planes: Tensor | None = None  # flat, and expanded to the mask's batch size and heads
+    _tiles: TileMap | None = None  # see `Blocks`, for this and the next
+    _unbuilt: str = ""
+    _separate_full_blocks: bool = True
     _has_q_lists: bool = True
 
     def __init__(
@@ -59,9 +51,14 @@ class BlockMask(TorchBlockMask):
         dq_kv_order: Tensor | None = None,
         dq_kv_order_spt: bool | None = None,
     ) -> None:
-        kv_lists = kv_num_blocks, kv_indices, full_kv_num_blocks, full_kv_indices
-        q_lists = q_num_blocks, q_indices, full_q_num_blocks, full_q_indices
-        super().__init__(seq_lengths, *kv_lists, *q_lists, as_pair(BLOCK_SIZE), mask_mod)
+        if kv_indices.dim() < 2:
+            raise RuntimeError(f"kv_indices needs at least 2 dimensions, got shape {tuple(kv_indices.shape)}")
+        if (full_kv_num_blocks is None) != (full_kv_indices is None):
+            raise ValueError("full_kv_num_blocks and full_kv_indices must be both provided or omitted")
+        self.seq_lengths, self.BLOCK_SIZE, self.mask_mod = seq_lengths, as_pair(BLOCK_SIZE), mask_mod
+        self.kv_num_blocks, self.kv_indices = kv_num_blocks, kv_indices
+        self.full_kv_num_blocks, self.full_kv_indices = full_kv_num_blocks, full_kv_indices
+        self._has_q_lists = q_indices is not None
         self.dq_write_order, self.dq_write_order_full = dq_write_order, dq_write_order_full
         self.dq_kv_order, self.dq_kv_order_spt = dq_kv_order, dq_kv_order_spt
 
@@ -82,62 +79,69 @@ class BlockMask(TorchBlockMask):
         dq_kv_order: Tensor | bool | None = None,
     ) -> BlockMask:
         """A mask from hand-made lists, which are kept and not copied. By default the lengths are the lists' grid."""
-        if kv_indices.dim() < 2:
-            raise RuntimeError(f"kv_indices needs at least 2 dimensions, got shape {tuple(kv_indices.shape)}")
         size = as_pair(BLOCK_SIZE)
-        lengths = seq_lengths or (kv_indices.shape[-2] * size[0], kv_indices.shape[-1] * size[1])
+        rows, columns = (0, 0, *kv_indices.shape)[-2:]
+        lengths = seq_lengths or (rows * size[0], columns * size[1])
         lists = kv_num_blocks, kv_indices, full_kv_num_blocks, full_kv_indices
         mask = cls(lengths, *lists, None, None, None, None, size, noop_mask if mask_mod is None else mask_mod)
         mask.dq_write_order, mask.dq_write_order_full = dq_write_order, dq_write_order_full
         setattr(mask, "dq_kv_order_spt" if isinstance(dq_kv_order, bool) else "dq_kv_order", dq_kv_order)
         mask._has_q_lists = compute_q_blocks
-        mask._forget(_Q_LISTS)
         return mask
 
     @classmethod
-    def _from_tiles(
-        cls, tiles: TileMap, slices: Pair, block_size: Pair, mask_mod: MaskMod, separate_full_blocks: bool
+    def _from_planes(
+        cls, planes: Tensor, lengths: Pair, block_size: Pair, mask_mod: Any, unbuilt: str, separate_full_blocks: bool
     ) -> BlockMask:
-        mask = cls.__new__(cls)
-        vars(mask).update(dict.fromkeys(_DQ_ATTRIBUTES))
-        mask._tiles, mask._slices, mask._separate_full_blocks = tiles, slices, separate_full_blocks
-        mask.seq_lengths, mask.BLOCK_SIZE, mask.mask_mod = tiles.lengths, block_size, mask_mod
+        mask = object.__new__(cls)
+        mask.seq_lengths, mask.BLOCK_SIZE, mask.mask_mod = lengths, block_size, mask_mod
+        mask._planes, mask._unbuilt, mask._separate_full_blocks = planes, unbuilt, separate_full_blocks
+        if not torch.compiler.is_compiling():
+            mask._keep_tiles()
         return mask
 
+    def _keep_tiles(self) -> None:
+        if self._planes is not None:
+            self._tiles = tile_map_of(self._planes, self.shape, self.BLOCK_SIZE, self._planes.device)
+
     def __getattr__(self, name: str) -> Any:
-        if name in _KV_LISTS and self._tiles is not None:
+        if name in KV_LISTS and self._planes is not None:
             self._switch_to_lists()
             return getattr(self, name)
-        if name in _Q_LISTS:
-            return self._derive_q_list(_Q_LISTS.index(name))
+        if name in Q_LISTS:
+            return self._derive_q_list(Q_LISTS.index(name))
+        if name in _DQ_ATTRIBUTES:
+            return None
         raise AttributeError(f"'BlockMask' object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _KV_LISTS:
+        if name in KV_LISTS or name in ("seq_lengths", "BLOCK_SIZE"):  # planes hold for one grid alone
             self._switch_to_lists()
         elif name == "mask_mod":
-            self._forget(["_unbuilt_axes"])
-        super().__setattr__(name, value)
-
-    def _forget(self, names: Any) -> None:
-        for name in names:
-            vars(self).pop(name, None)
+            self._unbuilt = ""
+        object.__setattr__(self, name, value)
 
     def _switch_to_lists(self) -> None:
-        if self._tiles is not None:
-            with torch.inference_mode(False):  # the lists outlive whatever mode their first reader is in
-                lists = _as_lists(*self._marks())
-            vars(self).update(zip(_KV_LISTS, lists, strict=True), _tiles=None)
+        if self._planes is not None:
+            lists = self._lists()
+            self._planes = self._tiles = None
+            self.kv_num_blocks, self.kv_indices, self.full_kv_num_blocks, self.full_kv_indices = lists
+
+    def _lists(self) -> list[Any]:
+        if self._planes is None:
+            return [self.kv_num_blocks, self.kv_indices, self.full_kv_num_blocks, self.full_kv_indices]
+        if torch.compiler.is_dynamo_compiling():
+            return _as_lists(*self._marks())
+        with torch.inference_mode(False):  # the lists outlive whatever mode their first reader is in
+            return _as_lists(*self._marks())
 
     def _marks(self) -> tuple[Tensor, Tensor | None]:
         """The partial blocks and the full ones, as bools `[B, H, query blocks, key blocks]`."""
-        if self._tiles is None:
-            columns = grid_of(self.seq_lengths, as_pair(self.BLOCK_SIZE))[1]
+        columns = grid_of(self.seq_lengths, as_pair(self.BLOCK_SIZE))[1]
+        if self._planes is None:
             partial, full = kv_lists(self)
-            return mark_blocks(partial, columns)[0], full and mark_blocks(full, columns)[0]
-        live, is_full = (
-            x.expand(*self._slices, -1, -1) for x in unpack_planes(self._tiles.planes, self._tiles.grid[1])
-        )
+            return mark_blocks(partial, columns)[0], None if full is None else mark_blocks(full, columns)[0]
+        live, is_full = unpack_planes(unflattened(self._planes, self.seq_lengths, self.BLOCK_SIZE), columns)
         return live & ~is_full, is_full if self._separate_full_blocks else None
 
     def _derive_q_list(self, which: int) -> Tensor | None:
@@ -146,8 +150,10 @@ class BlockMask(TorchBlockMask):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        slices = self.kv_indices.shape[:-2] if self._tiles is None else self._slices
-        return (*slices, *self.seq_lengths)
+        if self._planes is None:
+            return (*self.kv_indices.shape[:-2], *self.seq_lengths)
+        batch, heads, _ = self._planes.shape
+        return (batch, heads, *self.seq_lengths)
 
     def to_dense(self) -> Tensor:
         """int32 `[B, H, query blocks, key blocks]`: 1 where a block is computed."""
@@ -165,11 +171,14 @@ class BlockMask(TorchBlockMask):
         return f"BlockMask({geometry}, sparsity={self.sparsity():.2f}%, mask_mod={name})"
 
     def to(self, device: torch.device | str) -> BlockMask:
-        """A copy on another device. Tensors that `mask_mod` closes over stay where they are."""
+        """A copy on another device. Tensors that a Python `mask_mod` closes over stay where they are."""
         moved = copy.copy(self)
-        vars(moved).update({name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)})
+        state = vars(moved)
+        if self._planes is not None:
+            state["_planes"] = compact(self._planes).to(device).expand(self._planes.shape)
+        state.update({name: x.to(device) for name, x in state.items() if isinstance(x, (Tensor, StoredMod))})
         if self._tiles is not None:
-            moved._tiles = TileMap(self._tiles.planes.to(device), self._tiles.lengths, self._tiles.block_size)
+            moved._keep_tiles()
         return moved
 
     def __getitem__(self, index: Any) -> BlockMask:
@@ -177,9 +186,11 @@ class BlockMask(TorchBlockMask):
         parts = index if isinstance(index, tuple) else (index,)
         if len(parts) > 3:
             raise IndexError("a BlockMask is indexed by batch, head and query block alone")
-        lists = [getattr(self, name) for name in _KV_LISTS]
+        if not torch.compiler.is_dynamo_compiling():  # lists made in a graph would live in a CUDA graph's memory
+            self._switch_to_lists()
+        lists = self._lists()
         sizes = lists[0].shape
-        parts = tuple(map(_keeping_dimension, (*parts, *[slice(None)] * 3), sizes))
+        parts = tuple([_keeping_dimension(*x) for x in zip((*parts, *[slice(None)] * 3), sizes, strict=False)])
         lists = [x if x is None else x[parts] for x in lists]
         lengths = self._selected_length(parts[-1], lists[0].shape[-1], sizes[-1]), self.seq_lengths[1]
         return self._with_lists(lists, sliced_mask_mod, lengths)
@@ -200,8 +211,37 @@ class BlockMask(TorchBlockMask):
         rows, columns = grid_of((new_q_len, new_kv_len), as_pair(self.BLOCK_SIZE))
         lists = _as_lists(*(x if x is None else x[..., :rows, :columns] for x in self._marks()))
         mask = self._with_lists(lists, self.mask_mod, (new_q_len, new_kv_len))
-        mask._unbuilt_axes = self._unbuilt_axes
+        mask._unbuilt = self._unbuilt
         return mask
+
+    def __copy__(self) -> BlockMask:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> BlockMask:
+        twin = memo[id(self)] = object.__new__(type(self))
+        state = {name: x for name, x in vars(self).items() if name != "_tiles"}
+        vars(twin).update(copy.deepcopy(state, memo))
+        twin._keep_tiles()
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore_mask, (storage.to_state(self),)
+
+    def _flatten_with_keys(self) -> tuple[Any, Any]:
+        return storage.flatten_with_keys(self)
+
+    def _flatten(self) -> tuple[Any, Any]:
+        keyed, context = storage.flatten_with_keys(self)
+        return [leaf for _, leaf in keyed], context
+
+    @classmethod
+    def _unflatten(cls, leaves: Any, context: Any) -> BlockMask:
+        return storage.unflatten(cls, leaves, context)
+
+
+storage.register_pytree(BlockMask)
 
 
 def _as_lists(*partial_and_full: Tensor | None) -> list[Any]:

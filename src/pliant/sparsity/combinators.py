@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,6 +14,13 @@ ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Any]
 def noop_mask(batch: Tensor, head: Tensor, token_q: Tensor, token_kv: Tensor) -> Tensor:
     """The mask mod that hides nothing."""
     return batch.new_ones((), dtype=torch.bool)
+
+
+def sliced_mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> NoReturn:
+    raise RuntimeError(
+        "Cannot use mask_mod from a sliced BlockMask: its positions have moved. Set the slice's `.mask_mod` to the "
+        "original mask's, with the offset added."
+    )
 
 
 def and_masks(*mask_mods: MaskMod) -> MaskMod:

@@ -1,5 +1,6 @@
 """PyTorch's form of a mask, a list of key blocks for each query block, to and from planes."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,10 @@ from ..compiler.dense import raises_on
 from ..errors import LengthMismatchError
 from ..runtime.cuda import is_nvidia
 from . import cuda_kernels
-from .tile_map import Pair, TileMap, as_pair, clipped, grid_of, pack_planes
+from .tile_map import Pair, TileMap, as_pair, compact, grid_of, pack_planes
+
+KV_LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
+Q_LISTS = ("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices")
 
 
 class BlockList(NamedTuple):
@@ -39,30 +43,54 @@ def kv_lists(mask: Any) -> tuple[BlockList, BlockList | None]:
     return BlockList(mask.kv_num_blocks, mask.kv_indices), full
 
 
-def tile_map_of(mask: Any, lengths: Pair) -> TileMap:
-    """What a mask, ours or PyTorch's, says at this moment."""
-    block_size = as_pair(mask.BLOCK_SIZE)
-    tiles: TileMap | None = getattr(mask, "_tiles", None)
-    if tiles is not None and tiles.lengths == lengths and tiles.block_size == clipped(block_size, lengths):
-        return tiles
-    return tile_map_of_lists(*kv_lists(mask), lengths, block_size)
+class Blocks(NamedTuple):
+    """All that a call reads of a mask, ours or PyTorch's, besides its mod."""
+
+    tensors: Sequence[Tensor]  # the planes alone, or the partial blocks' counts and indices and perhaps the full ones'
+    block_size: Pair
+    unbuilt: str = ""  # which of "B" and "H" were None when it was created
+    tiles: TileMap | None = None  # kept from call to call, with what back ends derive, while nobody else has the planes
 
 
-def tile_map_of_lists(partial: BlockList, full: BlockList | None, lengths: Pair, block_size: Pair) -> TileMap:
-    grid = grid_of(lengths, block_size)
-    lists = [_on_grid(blocks, grid, lengths, block_size) for blocks in (partial, full) if blocks is not None]
-    device = partial.indices.device
-    _check_agreement([tensor for blocks in lists for tensor in blocks], device)
-    lists = [BlockList(_compact(counts, grid[0]), _compact(indices, grid[0])) for counts, indices in lists]
+def blocks_of(mask: Any, lengths: Pair) -> Blocks:
+    planes, unbuilt = getattr(mask, "_planes", None), getattr(mask, "_unbuilt", "")
+    if planes is not None and mask.seq_lengths == lengths:
+        tiles = None if torch.compiler.is_dynamo_compiling() else mask._tiles
+        return Blocks((planes,), mask.BLOCK_SIZE, unbuilt, tiles)
+    partial, full = kv_lists(mask)
+    return Blocks([*partial] if full is None else [*partial, *full], as_pair(mask.BLOCK_SIZE), unbuilt)
+
+
+def on_grid(tensors: Sequence[Tensor], lengths: Pair, block_size: Pair) -> list[Tensor]:
+    """Checks lists, and gives them a batch, heads and the grid's rows, with each expanded dimension back at size 1."""
+    rows = grid_of(lengths, block_size)[0]
+    lists = [x for blocks in _paired(tensors) for x in _with_slices(blocks)]
+    if any(x.shape[2] < rows for x in lists):
+        raise LengthMismatchError(
+            f"a mask of lengths {lengths} in blocks of {block_size} needs {rows} rows of block lists, but they have "
+            f"shapes {[tuple(x.shape) for x in lists]}"
+        )
+    if any(x.is_floating_point() or x.device != lists[0].device for x in lists):
+        raise ValueError(f"block lists must be integers on one device, got {[(x.dtype, x.device) for x in lists]}")
+    batch, heads = lists[1].shape[:2]  # a mask's shape, which calls are checked against, is that of `kv_indices`
+    if any(x.shape[0] not in (1, batch) or x.shape[1] not in (1, heads) for x in lists):
+        raise ValueError(f"the block lists disagree on batch size or heads: {[tuple(x.shape) for x in lists]}")
+    return [compact(x if x.shape[2] == rows else x[:, :, :rows]) for x in lists]
+
+
+def pack(tensors: Sequence[Tensor], lengths: Pair, block_size: Pair) -> Tensor:
+    """The planes of lists that are `on_grid`."""
+    grid, device = grid_of(lengths, block_size), tensors[0].device
     if is_nvidia(device) and not raises_on(device):
-        planes = cuda_kernels.pack_lists(lists, grid)
-    else:
-        planes = _pack_lists(lists, grid[1])
-    return TileMap(planes, lengths, clipped(block_size, lengths))
+        return cuda_kernels.pack_lists(_paired(tensors), grid)
+    return _pack_lists(_paired(tensors), grid[1])
 
 
-def _on_grid(blocks: BlockList, grid: Pair, lengths: Pair, block_size: Pair) -> BlockList:
-    """With a batch and a head dimension, and at least the grid's rows."""
+def _paired(tensors: Sequence[Tensor]) -> list[BlockList]:
+    return [BlockList(*pair) for pair in zip(tensors[::2], tensors[1::2], strict=True)]
+
+
+def _with_slices(blocks: BlockList) -> BlockList:
     counts, indices = blocks
     if not 2 <= indices.dim() == counts.dim() + 1 <= 4:
         raise ValueError(
@@ -70,26 +98,7 @@ def _on_grid(blocks: BlockList, grid: Pair, lengths: Pair, block_size: Pair) -> 
         )
     while indices.dim() < 4:
         counts, indices = counts[None], indices[None]
-    if min(counts.shape[2], indices.shape[2]) < grid[0]:
-        raise LengthMismatchError(
-            f"a mask of lengths {lengths} in blocks of {block_size} needs {grid[0]} rows of block lists, but its "
-            f"counts have shape {tuple(counts.shape)} and its indices {tuple(indices.shape)}"
-        )
     return BlockList(counts, indices)
-
-
-def _check_agreement(tensors: list[Tensor], device: torch.device) -> None:
-    if any(x.is_floating_point() or x.device != device for x in tensors):
-        raise ValueError(f"block lists must be integers on one device, got {[(x.dtype, x.device) for x in tensors]}")
-    batch, heads = tensors[1].shape[:2]  # a mask's shape, which calls are checked against, is that of `kv_indices`
-    if any(x.shape[0] not in (1, batch) or x.shape[1] not in (1, heads) for x in tensors):
-        raise ValueError(f"the block lists disagree on batch size or heads: {[tuple(x.shape) for x in tensors]}")
-
-
-def _compact(tensor: Tensor, rows: int) -> Tensor:
-    shape, strides = tensor.shape, tensor.stride()
-    sizes = [min(shape[d], 1) if strides[d] == 0 else shape[d] for d in (0, 1)]
-    return tensor if (*sizes, rows) == shape[:3] else tensor[: sizes[0], : sizes[1], :rows]
 
 
 def _pack_lists(lists: list[BlockList], columns: int) -> Tensor:

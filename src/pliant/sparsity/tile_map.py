@@ -1,10 +1,13 @@
 """The form of a mask that kernels read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..errors import LengthMismatchError
 
 WORD = 32  # blocks in one word of a plane
 
@@ -12,12 +15,12 @@ Pair = tuple[int, int]  # for the queries, then for the keys
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + b - 1) // b
 
 
 def as_pair(block_size: int | Pair) -> Pair:
-    pair = tuple(block_size) if isinstance(block_size, tuple | list) else (block_size, block_size)
-    if len(pair) != 2 or min(pair) < 1:
+    pair = tuple(block_size) if isinstance(block_size, (tuple, list)) else (block_size, block_size)
+    if len(pair) != 2 or pair[0] < 1 or pair[1] < 1:
         raise ValueError(f"BLOCK_SIZE must be a positive integer or a pair of them, got {block_size}")
     return pair[0], pair[1]
 
@@ -28,7 +31,7 @@ def grid_of(lengths: Pair, block_size: Pair) -> Pair:
 
 def clipped(block_size: Pair, lengths: Pair) -> Pair:
     """The same blocks, with no size beyond its length."""
-    return min(block_size[0], max(lengths[0], 1)), min(block_size[1], max(lengths[1], 1))
+    return min(block_size[0], lengths[0] or 1), min(block_size[1], lengths[1] or 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +61,42 @@ class TileMap:
         return grid_of(self.lengths, self.block_size)
 
 
+def compact(x: Tensor) -> Tensor:
+    """With the batch and the heads back at size 1 where they are expanded."""
+    for dimension in 0, 1:
+        if x.stride(dimension) == 0 and x.shape[dimension] > 1:
+            x = x.narrow(dimension, 0, 1)
+    return x
+
+
+def flat_size(lengths: Pair, block_size: Pair) -> int:
+    """Outside a `TileMap`, planes are flat: `[B, H, flat_size]`, and may be expanded along the batch and the heads.
+
+    Tracers specialise on a dimension of 1, as the rows and the words of a short mask are. A flat size is never 1.
+    """
+    rows, columns = grid_of(lengths, block_size)
+    return 2 * rows * ceil_div(columns, WORD)
+
+
+def tile_map_of(flat: Tensor, extents: Sequence[int], block_size: Pair, device: torch.device) -> TileMap:
+    """Kernels trust a tile map's shape, and flat planes may come from a file."""
+    (batch, heads, q_len, kv_len), shape = extents, tuple(flat.shape)
+    lengths, block_size = (q_len, kv_len), as_pair(block_size)
+    fits = shape[2:] == (flat_size(lengths, block_size),) and shape[0] in (1, batch) and shape[1] in (1, heads)
+    if not fits or flat.dtype != torch.int32 or flat.device != device:
+        raise LengthMismatchError(
+            f"a mask's planes, {flat.dtype} of shape {shape} on {flat.device}, do not fit {tuple(extents)} in blocks "
+            f"of {block_size} on {device}"
+        )
+    planes = unflattened(compact(flat).contiguous(), lengths, block_size)
+    return TileMap(planes, lengths, clipped(block_size, lengths))
+
+
+def unflattened(flat: Tensor, lengths: Pair, block_size: Pair) -> Tensor:
+    rows, columns = grid_of(lengths, block_size)
+    return flat.view(flat.shape[0], flat.shape[1], rows, ceil_div(columns, WORD), 2)
+
+
 def empty_planes(slices: Pair, grid: Pair, device: torch.device) -> Tensor:
     return torch.empty((*slices, grid[0], ceil_div(grid[1], WORD), 2), dtype=torch.int32, device=device)
 
@@ -68,6 +107,14 @@ def pack_planes(live: Tensor, full: Tensor) -> Tensor:
     bits = torch.nn.functional.pad(torch.stack([live, full], -2), (0, words * WORD - live.shape[-1]))
     shifted = bits.unflatten(-1, (words, WORD)).int() << torch.arange(WORD, dtype=torch.int32, device=live.device)
     return shifted.sum(-1, dtype=torch.int32).transpose(-1, -2).contiguous()
+
+
+def trimmed(planes: Tensor, columns: int) -> Tensor:
+    """A copy whose spare bits are zero."""
+    result = planes.clone()
+    if columns % WORD:
+        result[..., -1, :] &= (1 << columns % WORD) - 1
+    return result
 
 
 def unpack_planes(planes: Tensor, columns: int) -> tuple[Tensor, Tensor]:

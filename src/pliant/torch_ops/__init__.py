@@ -1,1 +1,1 @@
-"""Where pliant meets PyTorch's autograd."""
+"""Where pliant meets PyTorch: its operators, autograd, function transforms and Dynamo."""

@@ -1,69 +1,83 @@
-"""Makes a problem differentiable in its query, key, value and captures."""
+"""Makes a request differentiable in its query, key, value and captures, and lets `torch.func` transform it."""
 
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from ..backends import dispatch
-from ..backends.problem import Outputs, Problem, Upstream
-from ..torch_internals import is_transforming
+from ..backends.problem import Outputs, Upstream
+from ..torch_internals import hidden_from_dynamo, is_transforming
+from .operators import one_at_a_time
+from .request import Request
 
 
-def attend(problem: Problem) -> Outputs:
-    tensors = (*problem[:3], *problem.mods.captures)
+def attend(request: Request) -> Outputs:
+    tensors = request[:3] + request.trace.captures
     if (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)) or is_transforming():
-        return Outputs(*_Attention.apply(_Call(problem), *tensors))
-    return dispatch.forward(problem)
+        planes = None if request.blocks is None else request.blocks.tensors[0]
+        return Outputs(*_Attention.apply(_Shell(request), planes, *tensors))
+    return request.forward()
 
 
-class _Call:
-    """A problem less the tensors that autograd tracks, so that saved-tensor hooks and checkpointing can free those."""
-
-    def __init__(self, problem: Problem) -> None:
-        self.rest = _with_tensors(problem, [None] * 3)
-
-    def problem(self, tensors: Any) -> Problem:
-        return _with_tensors(self.rest, tensors)
+def refuse_forward_mode() -> NoReturn:
+    raise NotImplementedError("pliant.flex_attention has no forward-mode derivative")
 
 
-def _with_tensors(problem: Problem, tensors: Any) -> Problem:
-    query, key, value, *captures = tensors
-    mods, trace = problem.mods._replace(captures=tuple(captures)), problem.trace._replace(captures=tuple(captures))
-    return problem._replace(query=query, key=key, value=value, mods=mods, trace=trace)
+class _Shell:
+    """A request less the tensors that autograd tracks, so that saved-tensor hooks and checkpointing can free those."""
+
+    def __init__(self, request: Request) -> None:
+        self.scale, self.trace, self.blocks = request.scale, request.trace._replace(captures=()), request.blocks
+        self.rest = request.wants_max, request.options
+
+    def filled(self, planes: Any, query: Tensor, key: Tensor, value: Tensor, *captures: Tensor) -> Request:
+        blocks = self.blocks
+        if blocks is not None and planes is not blocks.tensors[0]:  # a transform has unwrapped them
+            blocks = blocks._replace(tensors=(planes,), tiles=None)
+        return Request(query, key, value, self.scale, self.trace._replace(captures=captures), blocks, *self.rest)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(dispatch.forward(call.problem(tensors)))
+    @hidden_from_dynamo
+    def forward(shell: _Shell, *tensors: Any) -> tuple[Tensor | None, ...]:
+        return tuple(shell.filled(*tensors).forward())
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        ctx.call, (out, lse, max_scores) = inputs[0], output
-        ctx.save_for_backward(out, lse, *inputs[1:])
+        (ctx.shell, ctx.planes, *tensors), (out, lse, max_scores) = inputs, output
+        ctx.save_for_backward(out, lse, *tensors)
         ctx.set_materialize_grads(False)
         if max_scores is not None:
             ctx.mark_non_differentiable(max_scores)
 
     @staticmethod
+    @hidden_from_dynamo
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         out, lse, *tensors = ctx.saved_tensors
-        needed = ctx.needs_input_grad[4:]
+        needed = ctx.needs_input_grad[5:]
         trained = tuple(slot for slot, is_needed in enumerate(needed) if is_needed)
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-        grads = iter(_AttentionBackward.apply(ctx.call, trained, out, lse, grad_out, grad_lse, *tensors))
-        return None, *(next(grads) if is_needed else None for is_needed in (True, True, True, *needed))
+        step = _AttentionBackward.apply if torch.is_grad_enabled() or is_transforming() else _AttentionBackward.forward
+        grads = iter(step(ctx.shell, trained, out, lse, grad_out, grad_lse, ctx.planes, *tensors))
+        return None, None, *(next(grads) if is_needed else None for is_needed in (True, True, True, *needed))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        refuse_forward_mode()
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *arguments: Any) -> tuple[Any, Any]:
+        return one_at_a_time(_Attention.apply, info.batch_size, in_dims, arguments)
 
 
 class _AttentionBackward(torch.autograd.Function):
     """A function of its own, so that a second derivative raises where it would otherwise be a silent zero."""
 
     @staticmethod
-    def forward(call: _Call, trained: tuple[int, ...], *tensors: Any) -> tuple[Tensor, ...]:
+    def forward(shell: _Shell, trained: tuple[int, ...], *tensors: Any) -> tuple[Tensor, ...]:
         out, lse, grad_out, grad_lse, *inputs = tensors
-        gradients = dispatch.backward(call.problem(inputs), Upstream(out, lse, grad_out, grad_lse, trained))
-        return (*gradients[:3], *gradients.captures)
+        return shell.filled(*inputs).backward(Upstream(out, lse.contiguous(), grad_out, grad_lse, trained))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
@@ -72,3 +86,9 @@ class _AttentionBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> NoReturn:
         raise NotImplementedError("pliant.flex_attention has no second derivative")
+
+    jvp = backward
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *arguments: Any) -> tuple[Any, Any]:
+        return one_at_a_time(_AttentionBackward.apply, info.batch_size, in_dims, arguments)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...compiler.graph import INDEX_NAMES
 from ...sparsity.tile_map import TileMap, unpack_planes
+from ...torch_internals import is_transforming, values_are_unknown
 from ..problem import score_type
 
 _SCORES_AT_ONCE = 2**21
@@ -40,12 +41,15 @@ class Tiling:
         self.tiles, self.device, self.dtype = tiles, query.device, score_type(query.dtype)
         self.batch, self.heads, self.q_len, _ = query.shape
         self.kv_heads, self.kv_len = key.shape[1:3]
+        self.may_read_mask = _may_read(query)
+        self.height, self.width = self._tile_shape()
+
+    def _tile_shape(self) -> tuple[int, int]:
+        if values_are_unknown():  # an outer compiler would unroll the loops, and fix the lengths
+            return self.q_len, self.kv_len
         per_head = _SCORES_AT_ONCE // max(1, self.batch * self.heads)
-        self.height = min(max(2 ** (math.isqrt(per_head).bit_length() - 1), _SIDES[0]), _SIDES[1])
-        self.width = self.height * max(1, self.height // max(1, self.q_len))
-        self.may_read_mask = self.device.type != "meta" and not (
-            query.is_cuda and torch.cuda.is_current_stream_capturing()
-        )
+        height = min(max(2 ** (math.isqrt(per_head).bit_length() - 1), _SIDES[0]), _SIDES[1])
+        return height, height * max(1, height // max(1, self.q_len))
 
     def rows(self) -> list[slice]:
         return _slices(self.q_len if self.batch * self.heads else 0, self.height)
@@ -62,9 +66,9 @@ class Tiling:
         live, full = unpack_planes(
             self.tiles.planes[:, :, first_row : (queries.stop - 1) // q_size + 1], self.tiles.grid[1]
         )
-        in_use = (live | full).flatten(0, 2).any(0).tolist() if self.may_read_mask else [True] * live.shape[-1]
+        in_use = (live | full).flatten(0, 2).any(0).tolist() if self.may_read_mask else None
         for keys in _slices(self.kv_len, self.width):
-            if any(in_use[keys.start // kv_size : (keys.stop - 1) // kv_size + 1]):
+            if in_use is None or any(in_use[keys.start // kv_size : (keys.stop - 1) // kv_size + 1]):
                 kv = self._axis(keys.start, keys.stop, 0)
                 row, column = q // q_size - first_row, kv // kv_size
                 yield Tile(keys, (b, h, q, kv), live[:, :, row, column], full[:, :, row, column])
@@ -83,5 +87,13 @@ class Tiling:
         return torch.arange(start, stop, device=self.device).view(-1, *[1] * trailing)
 
 
+def _may_read(like: Tensor) -> bool:
+    if like.is_meta or values_are_unknown() or is_transforming():
+        return False
+    return not (like.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def _slices(length: int, step: int) -> list[slice]:
+    if length <= step:
+        return [slice(0, length)] if length else []
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]

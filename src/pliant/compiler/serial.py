@@ -1,0 +1,116 @@
+"""A trace as text, for exported programs and stored masks. Every later release must read what this one writes.
+
+    {"version": 1, "entries": [["input", "int64", "q"], ["lt", "int64", 3, 5], ...], "numbers": [128, {"integer": 0}]}
+
+The entries are the tape's. A number that is not known yet refers to the integers or the scalars that travel beside the
+text. Text comes from files, so parsing admits only what the tracer could have written.
+"""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .graph import INDEX_NAMES
+from .ops import OPS
+from .tape import NUMBER_TYPES, STORED_TYPES, Entry, Trace
+
+VERSION = 1
+
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in STORED_TYPES}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_LOADS = ("load", "load_empty")
+
+
+class Serial(NamedTuple):
+    """A trace as the arguments of an operator."""
+
+    program: str
+    captures: Sequence[Tensor]
+    integers: Sequence[int] = ()  # symbolic while they are traced
+    scalars: Sequence[Tensor] = ()  # 0-d, on the host; a symbolic float that was no tensor would be compiled in
+
+
+def dump(trace: Trace) -> Serial:
+    integers: list[Any] = []
+    scalars: list[Tensor] = []
+
+    def spell(number: Any) -> Any:
+        if isinstance(number, torch.SymInt):
+            integers.append(number)
+            return {"integer": len(integers) - 1}
+        if isinstance(number, torch.SymFloat):
+            number = torch.ones((), dtype=torch.float64, device="cpu") * number
+        if isinstance(number, Tensor):
+            scalars.append(number)
+            return {"scalar": len(scalars) - 1}
+        return number
+
+    entries = [(op, _DTYPE_NAMES[dtype], *operands) for op, dtype, *operands in trace.entries]
+    document = {"version": VERSION, "entries": entries, "numbers": list(map(spell, trace.numbers))}
+    return Serial(json.dumps(document, separators=(",", ":")), list(trace.captures), integers, scalars)
+
+
+def load(serial: Serial) -> Trace:
+    entries, spelled, loads = parse(serial.program)
+    captures, numbers = list(serial.captures), list(spelled)
+    _check_captures(loads, captures)
+    for place, number in enumerate(spelled):
+        if type(number) is not dict:
+            continue
+        if "integer" in number:
+            numbers[place] = serial.integers[number["integer"]]
+        elif (scalar := serial.scalars[number["scalar"]]).is_cpu:
+            numbers[place] = scalar.item()
+        else:  # Inductor has moved it to the device, so that a CUDA graph reads it anew at each replay
+            read = "load", scalar.dtype, len(captures)
+            entries = tuple(read if entry == ("number", scalar.dtype, place) else entry for entry in entries)
+            numbers[place] = 0
+            captures.append(scalar)
+    return Trace(entries, tuple(numbers), tuple(captures), {})
+
+
+def _check_captures(loads: Sequence[Entry], captures: Sequence[Tensor]) -> None:
+    """Kernels take a capture's dtype and rank from the program, and would read out of bounds if they were wrong."""
+    for op, dtype, slot, *indices in loads:
+        found = captures[slot] if slot < len(captures) else None
+        if found is None or (found.dtype, found.dim(), not found.numel()) != (dtype, len(indices), op == "load_empty"):
+            raise ValueError(
+                f"a stored mod reads capture {slot} as {'an empty' if op == 'load_empty' else 'a'} tensor of {dtype} "
+                f"with {len(indices)} dimensions, and was given {None if found is None else (found.dtype, found.shape)}"
+            )
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(program: str) -> tuple[tuple[Entry, ...], tuple[Any, ...], tuple[Entry, ...]]:
+    """The entries, the numbers as they are spelled, and the loads among the entries."""
+    try:
+        document = json.loads(program)
+        if document["version"] != VERSION:
+            raise ValueError(f"its version is {document['version']}, and this release of pliant reads {VERSION}")
+        numbers = tuple(document["numbers"])
+        entries = tuple((op, _DTYPES[dtype], *operands) for op, dtype, *operands in document["entries"])
+        for place, entry in enumerate(entries):
+            if not _is_well_formed(entry, place, numbers):
+                raise ValueError(f"entry {place} is {entry}")
+        if len(entries) < 2 or entries[-1][1] is not torch.bool:
+            raise ValueError("it does not end in a score and a mask")
+    except (ValueError, TypeError, LookupError) as error:
+        raise ValueError(f"cannot read a stored mod: {error}") from error
+    return entries, numbers, tuple(entry for entry in entries if entry[0] in _LOADS)
+
+
+def _is_well_formed(entry: Entry, place: int, numbers: Sequence[Any]) -> bool:
+    op, dtype, first, *rest = entry
+    if op == "input":
+        return dtype.is_floating_point if first == "score" else first in INDEX_NAMES and dtype is torch.int64
+    if not all(type(operand) is int and operand >= 0 for operand in (first, *rest)):
+        return False
+    if op == "number":
+        return type(numbers[first]) is dict or NUMBER_TYPES[type(numbers[first])] is dtype
+    if op in _LOADS:
+        return all(index < place for index in rest)
+    return (op in OPS or op == "cast") and max((first, *rest)) < place

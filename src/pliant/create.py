@@ -1,0 +1,84 @@
+"""`create_block_mask` and `create_mask`."""
+
+import inspect
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .compiler.program import Extents
+from .errors import ModError
+from .sparsity.block_mask import BlockMask
+from .sparsity.combinators import MaskMod, ScoreMod
+from .sparsity.tile_map import Pair, as_pair
+from .torch_ops import masks
+
+Device = torch.device | str | int | None
+
+
+def create_block_mask(
+    mask_mod: MaskMod,
+    B: int | None,
+    H: int | None,
+    Q_LEN: int,
+    KV_LEN: int,
+    device: Device = None,
+    BLOCK_SIZE: int | Pair = 128,
+    _compile: bool = False,
+    separate_full_blocks: bool = True,
+    compute_dq_write_order: bool = False,
+    dq_kv_order: bool = True,
+) -> BlockMask:
+    """Finds exactly which blocks of the score matrix `mask_mod(b, h, q_idx, kv_idx)` hides, shows, or shows in part.
+
+    Args:
+        B, H: the batch size and the number of query heads, or None if `mask_mod` does not depend on it.
+        device: by default the accelerator, if there is one.
+        BLOCK_SIZE: any positive size, or a pair for queries and keys.
+        separate_full_blocks: if false, every block that is not hidden counts as partial.
+        _compile, compute_dq_write_order, dq_kv_order: accepted for FlexAttention's sake, and without effect.
+    """
+    if not torch.compiler.is_dynamo_compiling() and _argument_count(mask_mod) == 5:
+        raise ModError("create_block_mask needs a mask_mod(b, h, q_idx, kv_idx), and got a function of five arguments")
+    extents, block_size = _extents(B, H, Q_LEN, KV_LEN), as_pair(BLOCK_SIZE)
+    planes = _builder().build(mask_mod, _empty_on(device), extents, block_size, separate_full_blocks)
+    unbuilt = ("B" if B is None else "") + ("H" if H is None else "")
+    return BlockMask._from_planes(planes, extents[2:], block_size, mask_mod, unbuilt, separate_full_blocks)
+
+
+def create_mask(
+    mod_fn: ScoreMod | MaskMod, B: int | None, H: int | None, Q_LEN: int, KV_LEN: int, device: Device = None
+) -> Tensor:
+    """The dense bool `[B, H, Q_LEN, KV_LEN]` of a mask mod, or of where a score mod does not give `-inf`."""
+    extents = _extents(B, H, Q_LEN, KV_LEN)
+    return _builder().build_dense(mod_fn, _empty_on(device), extents, _argument_count(mod_fn) == 5)
+
+
+def _builder() -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        from .torch_ops import dynamo
+
+        return dynamo
+    return masks
+
+
+def _extents(batch: int | None, heads: int | None, q_len: int, kv_len: int) -> Extents:
+    given = [1 if batch is None else batch, 1 if heads is None else heads, q_len, kv_len]
+    sizes: list[Any] = [size if isinstance(size, (int, torch.SymInt)) else operator.index(size) for size in given]
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"B, H, Q_LEN and KV_LEN must not be negative, got {sizes}")
+    return sizes[0], sizes[1], sizes[2], sizes[3]
+
+
+def _empty_on(device: Device) -> Tensor:
+    """A device travels as a tensor, which gives it an index, and lets an exported program be moved."""
+    if device is None:
+        device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
+    return torch.empty(0, dtype=torch.int32, device=device)
+
+
+def _argument_count(mod: Any) -> int:
+    """Of positional arguments without a default."""
+    parameters = inspect.signature(mod.forward if isinstance(mod, torch.nn.Module) else mod).parameters.values()
+    return sum(p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)

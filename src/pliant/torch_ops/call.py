@@ -1,0 +1,77 @@
+"""From a valid call, whose mods are still Python functions, to its outputs."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends.problem import Outputs, Problem, score_type
+from ..backends.reference.uncompiled import attend_uncompiled
+from ..compiler.dense import DenseMod, warn_untraceable
+from ..compiler.program import on_device
+from ..compiler.tracer import Mod, trace
+from ..errors import BackendError, UntraceableError
+from ..sparsity.lists import Blocks
+from ..sparsity.tile_map import tile_map_of
+from ..torch_internals import hidden_from_dynamo, values_are_unknown
+from .autograd import attend
+from .masks import as_planes
+from .request import Request, check_unbuilt, resolve_scale
+
+
+class Call(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale: float | None
+    score_mod: Mod | None
+    mask_mod: Mod | None
+    blocks: Blocks | None
+    options: Mapping[str, Any]
+
+    def compile(self, wants_max: bool = False) -> Problem:
+        """What a back end would be given."""
+        return self._request(wants_max).problem()
+
+    @hidden_from_dynamo
+    def run(self, wants_max: bool) -> Outputs:
+        try:
+            request = self._request(wants_max)
+        except UntraceableError as error:
+            forced = self.options.get("BACKEND", "AUTO")
+            if forced not in ("AUTO", "REFERENCE"):
+                raise BackendError(f"BACKEND={forced!r} cannot run this call: pliant cannot compile {error}") from error
+            warn_untraceable(error)
+        else:
+            return attend(request)
+        return self._run_uncompiled()
+
+    def _request(self, wants_max: bool) -> Request:
+        query, key, value, scale, score_mod, mask_mod, _, options = self
+        if type(scale) is torch.SymFloat:
+            scale, score_mod = 1.0, _scaled(score_mod, scale)
+        device = query.device
+        traced = trace(score_mod, mask_mod, score_type(query.dtype), device)
+        traced = on_device(traced, device) if traced.captures else traced
+        return Request(query, key, value, scale, traced, self._planes(), wants_max, options)
+
+    def _planes(self) -> Blocks | None:
+        if self.blocks is None or len(self.blocks.tensors) == 1:
+            return self.blocks
+        return as_planes(self.blocks, (self.query.shape[2], self.key.shape[2]))
+
+    def _run_uncompiled(self) -> Outputs:
+        query, key, value, scale, score_mod, mask_mod, _, _ = self
+        batch, heads, q_len, width = query.shape
+        blocks, extents, tiles = self._planes(), (batch, heads, q_len, key.shape[2]), None
+        if blocks is not None:
+            tiles = tile_map_of(blocks.tensors[0], extents, blocks.block_size, query.device)
+            if blocks.unbuilt and mask_mod and not values_are_unknown():
+                check_unbuilt(blocks.unbuilt, DenseMod(mask_mod, extents, query.device).reads(), batch, heads)
+        return attend_uncompiled(query, key, value, resolve_scale(scale, width), score_mod, mask_mod, tiles)
+
+
+def _scaled(score_mod: Mod | None, scale: Any) -> Mod:
+    """A scale that changes between calls travels as a mod's number. As a float argument, it would be compiled in."""
+    return lambda score, *position: score * scale if score_mod is None else score_mod(score * scale, *position)

@@ -1,0 +1,89 @@
+"""Makes a mask's planes: directly from plain tensors, and otherwise through an operator."""
+
+import torch
+from torch import Tensor
+
+from ..compiler import serial
+from ..compiler.dense import DenseMod, warn_untraceable
+from ..compiler.graph import Axis
+from ..compiler.program import Extents, on_device
+from ..compiler.tape import Trace, mask_inputs
+from ..compiler.tracer import Mod, trace
+from ..errors import UntraceableError
+from ..sparsity import lists
+from ..sparsity.build import build_planes
+from ..sparsity.summaries import Geometry
+from ..sparsity.tile_map import Pair, TileMap, clipped, pack_planes
+from ..torch_internals import hidden_from_dynamo, is_transforming, values_are_unknown
+from . import operators
+from .request import are_plain, check_local
+
+
+def _is_direct(*tensors: Tensor) -> bool:
+    return are_plain(tensors) and not is_transforming() and not tensors[0].is_meta
+
+
+def as_planes(blocks: lists.Blocks, lengths: Pair) -> lists.Blocks:
+    """What a mask's lists say at this moment."""
+    tensors, block_size = lists.on_grid(blocks.tensors, lengths, blocks.block_size), blocks.block_size
+    if _is_direct(*tensors):
+        tiles = TileMap(lists.pack(tensors, lengths, block_size), lengths, clipped(block_size, lengths))
+        return lists.Blocks((tiles.planes.flatten(2),), block_size, blocks.unbuilt, tiles)
+    slices = torch.broadcast_shapes(*(x.shape[:2] for x in tensors))
+    return lists.Blocks((operators.pack_lists(tensors, (*slices, *lengths), block_size),), block_size, blocks.unbuilt)
+
+
+@hidden_from_dynamo
+def build(mask_mod: Mod, like: Tensor, extents: Extents, block_size: Pair, separate_full_blocks: bool) -> Tensor:
+    """Flat planes on the device of `like`, expanded along the batch and the heads where the mod does not read them."""
+    with torch.no_grad():
+        try:
+            traced = trace(None, mask_mod, torch.float32, like.device)
+        except UntraceableError as error:
+            warn_untraceable(error)
+            planes = _build_uncompiled(mask_mod, like, extents, block_size)
+        else:
+            planes = _build_traced(on_device(traced, like.device), like, extents, block_size)
+    if not separate_full_blocks:
+        planes = planes * (torch.arange(planes.shape[2], device=planes.device) % 2 == 0)  # the live words alone
+    return planes.expand(*extents[:2], -1)
+
+
+def planes_of(mask: DenseMod, extents: Extents, block_size: Pair) -> Tensor:
+    reads, (batch, heads, q_len, kv_len) = mask.reads(), extents
+    slices = batch if Axis.BATCH in reads else 1, heads if Axis.HEAD in reads else 1
+    sizes = clipped(block_size, (q_len + 1, kv_len + 1))
+    return build_planes(mask, Geometry(slices, (q_len, kv_len), sizes, mask.device)).flatten(2)
+
+
+def _build_traced(traced: Trace, like: Tensor, extents: Extents, block_size: Pair) -> Tensor:
+    if _is_direct(like, *traced.captures):
+        with torch.inference_mode(False), torch.no_grad():  # a mask from an evaluation may be kept for training
+            return planes_of(DenseMod(traced, extents, like.device), extents, block_size)
+    check_local(traced.captures)
+    read = mask_inputs(traced.entries)
+    slices = extents[0] if "b" in read else 1, extents[1] if "h" in read else 1
+    traced = traced._replace(captures=tuple(x.detach() if x.requires_grad else x for x in traced.captures))
+    return operators.build_planes(like, (*slices, *extents[2:]), block_size, *serial.dump(traced))
+
+
+def _build_uncompiled(mask_mod: Mod, like: Tensor, extents: Extents, block_size: Pair) -> Tensor:
+    if not values_are_unknown():
+        return planes_of(DenseMod(mask_mod, extents, like.device), extents, block_size)
+    padding = 0, -extents[3] % block_size[1], 0, -extents[2] % block_size[0]
+    visible = torch.nn.functional.pad(build_dense(mask_mod, like, extents, False), padding)
+    blocks = visible.unflatten(3, (-1, block_size[1])).unflatten(2, (-1, block_size[0]))
+    return pack_planes(blocks.any((3, 5)), blocks.all((3, 5))).flatten(2)
+
+
+@hidden_from_dynamo
+def build_dense(mod: Mod, like: Tensor, extents: Extents, is_score_mod: bool) -> Tensor:
+    device = like.device
+    positions = [torch.arange(n, device=device).view(-1, *[1] * (3 - axis)) for axis, n in enumerate(extents)]
+    everywhere = torch.ones(extents if 0 in extents else (), dtype=torch.bool, device=device)
+    if is_score_mod:
+        zero = torch.zeros((), dtype=torch.float32, device=device)
+        visible = ~DenseMod(mod, extents, device, zero.dtype).score(zero, positions, everywhere).isneginf()
+    else:
+        visible, _ = DenseMod(mod, extents, device).visibility(positions, everywhere)
+    return visible.expand(extents).clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,116 @@
+"""A call whose mods have been traced, and the two ways to run it: straight to a back end, or through an operator."""
+
+import functools
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends import dispatch
+from ..backends.problem import Outputs, Problem, Upstream
+from ..compiler import serial
+from ..compiler.graph import Axis
+from ..compiler.program import Program, bind
+from ..compiler.tape import Trace
+from ..sparsity.lists import Blocks
+from ..sparsity.tile_map import tile_map_of
+from ..torch_internals import is_observed
+from . import operators
+
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+
+
+def are_plain(tensors: Iterable[Tensor]) -> bool:
+    """Whether nobody needs to see the operator, which costs as much host time as all the rest of a call."""
+    return _PLAIN_TYPES.issuperset(map(type, tensors)) and not is_observed()
+
+
+def check_local(tensors: Iterable[Tensor]) -> None:
+    if any(hasattr(tensor, "device_mesh") for tensor in tensors):
+        raise TypeError(
+            "pliant works on local tensors, and got a DTensor. Wrap the call in "
+            "torch.distributed.tensor.experimental.local_map."
+        )
+
+
+def check_unbuilt(unbuilt: str, reads: Axis, batch: int, heads: int) -> None:
+    for axis, argument, size in (Axis.BATCH, "B", batch), (Axis.HEAD, "H", heads):
+        if argument in unbuilt and axis in reads and size > 1:
+            index = argument.lower()
+            raise ValueError(
+                f"mask_mod reads `{index}`, but the mask was created with {argument}=None, so its blocks hold for "
+                f"{index}=0 alone. Pass {argument}={size} to create_block_mask."
+            )
+
+
+@functools.lru_cache(maxsize=1024)
+def _check_program(unbuilt: str, program: Program, batch: int, heads: int) -> None:
+    check_unbuilt(unbuilt, program.visible.reads | program.poisoned.reads, batch, heads)
+
+
+def resolve_scale(scale: float | None, width: int) -> float:
+    return (width or 1) ** -0.5 if scale is None else scale
+
+
+class Request(NamedTuple):
+    """Its sizes and numbers may be symbolic, and its tensors fake or wrapped by a transform.
+
+    Attributes:
+        blocks: as planes.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale: float | None
+    trace: Trace
+    blocks: Blocks | None
+    wants_max: bool
+    options: Mapping[str, Any]
+
+    def problem(self) -> Problem:
+        """For plain tensors only."""
+        query, key, value, scale, trace, blocks, wants_max, options = self
+        batch, heads, q_len, width = query.shape
+        extents, device = (batch, heads, q_len, key.shape[2]), query.device
+        mods, tiles = bind(trace, extents, device), None
+        if blocks is not None:
+            tiles = blocks.tiles or tile_map_of(blocks.tensors[0], extents, blocks.block_size, device)
+            _check_program(blocks.unbuilt, mods.program, batch, heads)
+        return Problem(query, key, value, resolve_scale(scale, width), mods, trace, tiles, wants_max, options)
+
+    def forward(self) -> Outputs:
+        if self._is_plain():
+            return dispatch.forward(self.problem())
+        check_local(self.trace.captures)
+        out, lse, max_scores = operators.attention(*self._arguments())
+        return Outputs(out, lse, max_scores if self.wants_max else None)
+
+    def backward(self, upstream: Upstream) -> tuple[Tensor, ...]:
+        """The gradients of the query, the key, the value and each trained capture."""
+        if self._is_plain() and are_plain([x for x in upstream[:4] if isinstance(x, Tensor)]):
+            gradients = dispatch.backward(self.problem(), upstream)
+            return (*gradients[:3], *gradients.captures)
+        return tuple(operators.attention_backward(*upstream, *self._arguments()))
+
+    def _is_plain(self) -> bool:
+        planes = () if self.blocks is None else self.blocks.tensors
+        return are_plain((self.query, self.key, self.value, *planes, *self.trace.captures)) and not self.query.is_meta
+
+    def _arguments(self) -> tuple[Any, ...]:
+        (planes,), block_size, unbuilt = ((None,), (), "") if self.blocks is None else self.blocks[:3]
+        options = {name: x if isinstance(x, str | bool) else int(x) for name, x in self.options.items()}
+        settings = json.dumps({"options": options, "unbuilt": unbuilt, "wants_max": self.wants_max})
+        return *self[:3], planes, block_size, *serial.dump(self.trace), self.scale, settings
+
+    @classmethod
+    def from_arguments(cls, *arguments: Any) -> "Request":
+        query, key, value, planes, block_size, *program, scale, text = arguments
+        settings, trace = _parsed(text), serial.load(serial.Serial(*program))
+        blocks = None if planes is None else Blocks((planes,), block_size, settings["unbuilt"])
+        return cls(query, key, value, scale, trace, blocks, settings["wants_max"], settings["options"])
+
+
+_parsed = functools.lru_cache(maxsize=256)(json.loads)
