@@ -48,15 +48,18 @@ def in_one_dtype(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Ten
     device = query.device
     if key.device != device or value.device != device:
         raise ValueError(f"query, key and value must be on one device, got {device}, {key.device} and {value.device}")
-    kind = "cuda" if query.is_cuda else device.type  # which builds a new string each time
+    kind = "cuda" if query.is_cuda else "cpu" if query.is_cpu else device.type  # which builds a new string each time
     if kind != "meta" and torch.is_autocast_enabled(kind):
         target = torch.get_autocast_dtype(kind)
-        query, key, value = (
-            x.to(target) if x.is_floating_point() and x.dtype.itemsize < 8 else x for x in (query, key, value)
-        )
+        query, key, value = _autocast(query, target), _autocast(key, target), _autocast(value, target)
     dtype = query.dtype
     if key.dtype == value.dtype == dtype and dtype.is_floating_point and dtype.itemsize > 1:
         return query, key, value
+    return _widened(query, key, value)
+
+
+def _widened(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    dtype = query.dtype
     if not all(
         x.is_floating_point() and (x.dtype == dtype or x.dtype.itemsize < dtype.itemsize) for x in (query, key, value)
     ):
@@ -66,6 +69,10 @@ def in_one_dtype(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Ten
         )
     dtype = dtype if dtype.itemsize > 1 else torch.bfloat16
     return query.to(dtype), key.to(dtype), value.to(dtype)
+
+
+def _autocast(x: Tensor, target: torch.dtype) -> Tensor:
+    return x if x.dtype in (target, torch.float64) or not x.is_floating_point() else x.to(target)
 
 
 def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:

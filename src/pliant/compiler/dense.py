@@ -12,7 +12,7 @@ from ..errors import ModError, UntraceableError, debugging, warn_once
 from ..torch_internals import values_are_unknown
 from .faults import raise_if_poisoned
 from .graph import INDEX_NAMES, Axis
-from .program import Extents, bind
+from .program import Extents, bind, on_device
 from .render_torch import Evaluator, gather
 from .symbols import spelled_out
 from .tape import Trace
@@ -38,7 +38,8 @@ class DenseMod:
         self.device = device
         self.trace = mod if isinstance(mod, Trace) else _try_to_trace(mod, device, score_dtype)
         if self.trace is not None:
-            self.mods = bind(self.trace, extents, device)
+            self.trace = on_device(self.trace, device)
+            self.mods = bind(self.trace, extents)
 
     def visibility(self, positions: Sequence[Tensor], wanted: Tensor) -> tuple[Tensor, Tensor]:
         """A mask's value and where it is poisoned. They count only where `wanted`. All the arguments broadcast."""

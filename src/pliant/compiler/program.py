@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -70,13 +70,20 @@ def on_device(trace: Trace, device: torch.device) -> Trace:
     return trace
 
 
-def bind(trace: Trace, extents: Extents, device: torch.device) -> Mods:
-    captures = on_device(trace, device).captures
-    variant = _variant_for(trace.entries, trace.numbers)
-    parameters = tuple([trace.numbers[place] for place in variant.parameter_places])
+def bind(trace: Trace, extents: Extents) -> Mods:
+    entries, numbers, captures, _ = trace
+    geometry = tuple([(x.dtype, x.shape, x.stride()) for x in captures]) if captures else ()
+    program, parameters = _bound(entries, numbers, extents, geometry)
+    return Mods(program, captures, parameters)
+
+
+@functools.lru_cache(maxsize=4096)
+def _bound(entries: tuple[Entry, ...], numbers: tuple[Number, ...], extents: Extents, geometry: Any) -> tuple[Any, Any]:
+    """The one lookup that a repeated call pays for."""
+    variant = _variant_for(entries, numbers)
+    parameters = tuple([numbers[place] for place in variant.parameter_places])
     integers = tuple([None if type(value) is float else value for value in parameters])
-    geometry = tuple([(capture.dtype, capture.shape, capture.stride()) for capture in captures])
-    return Mods(_program_for(variant, extents, integers, geometry), captures, parameters)
+    return _program_for(variant, extents, integers, geometry), parameters
 
 
 def layout_of(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Layout:

@@ -77,13 +77,13 @@ class Symbol(Traced):
         self.tape, self.place, self.dtype = tape, place, dtype
 
     def __bool__(self) -> bool:
-        branches = self.tape.branches
-        asked = len(branches.conditions)
-        branches.conditions.append(truth(self).place)
-        if asked < len(branches.script):
-            return branches.script[asked]
-        branches.paths += 1
-        if branches.paths > MAX_PATHS:
+        tape = self.tape
+        asked = len(tape.conditions)
+        tape.conditions.append(truth(self).place)
+        if asked < len(tape.script):
+            return tape.script[asked]
+        tape.paths += 1
+        if tape.paths > MAX_PATHS:
             raise ModError(
                 f"a mod branches on indices or scores along more than {MAX_PATHS} paths at {current_site()}. "
                 "Choose with torch.where, and give loops a fixed count."
@@ -185,6 +185,14 @@ def load(tape: Tape, tensor: Tensor, index: Sequence[Any]) -> Symbol:
     places = [i.place if type(i) is Symbol else tape.number(i) for i in index]
     op, dtype = "load" if tensor.numel() else "load_empty", tensor.dtype
     return Symbol(tape, tape.record_fallible(op, dtype, tape.slot(tensor), *places), dtype)
+
+
+def is_element(tensor: Tensor, key: Any) -> bool:
+    """Whether `tensor[key]` is one element, at plain indices. It is the commonest case, and needs no `Vector`."""
+    for part in key:
+        if not (part.dtype is torch.int64 if type(part) is Symbol else type(part) is int):
+            return False
+    return len(key) == tensor.dim() and Symbol in map(type, key)
 
 
 def convert(x: Symbol, dtype: torch.dtype) -> Symbol:

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UntraceableError
-from .graph import Number
+from .graph import INDEX_NAMES, Number
 from .ops import OPS, Typing
 
 Entry = tuple[Any, ...]
@@ -32,6 +32,7 @@ STORED_TYPES = frozenset(
     | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 )
 NUMBER_TYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_INDEX_INPUTS = [("input", torch.int64, name) for name in INDEX_NAMES]
 _NOT_THE_USERS = os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep
 
 
@@ -47,7 +48,7 @@ class Site(NamedTuple):
 
 
 def current_site() -> Site:
-    frame: FrameType = sys._getframe(1)
+    frame: FrameType = sys._getframe(2)
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return Site(frame.f_code.co_filename, frame.f_lineno)
@@ -84,27 +85,39 @@ def mask_inputs(entries: Sequence[Entry]) -> set[str]:
 
 
 class Tape:
-    def __init__(self, device: torch.device) -> None:
+    """It starts with the inputs: the score at place 0, and then the indices.
+
+    A mod's `if`s are answered as `script` says while it lasts, and then with yes. `conditions` notes what they asked.
+    """
+
+    __slots__ = ("captures", "conditions", "default_float", "device", "entries", "numbers", "paths", "script", "sites")
+
+    def __init__(self, score_dtype: torch.dtype, device: torch.device) -> None:
         self.device = device
-        self.entries: list[Entry] = []
+        self.entries: list[Entry] = [("input", score_dtype, "score"), *_INDEX_INPUTS]
         self.numbers: list[Number] = []
         self.captures: list[Tensor] = []
         self.sites: dict[int, Site] = {}
         self.default_float = torch.get_default_dtype()
-        self.branches = Branches()
+        self.script: tuple[bool, ...] = ()
+        self.conditions: list[int] = []
+        self.paths = 1
 
     def record(self, *entry: Any) -> int:
         self.entries.append(entry)
         return len(self.entries) - 1
 
     def record_fallible(self, *entry: Any) -> int:
-        self.sites[len(self.entries)] = current_site()
-        return self.record(*entry)
+        place = len(self.entries)
+        self.sites[place] = current_site()
+        self.entries.append(entry)
+        return place
 
     def number(self, value: Any, kind: type = int) -> int:
         """While an outer compiler traces, `value` may be symbolic, or a 0-d tensor on the host."""
         self.numbers.append(value)
-        return self.record("number", NUMBER_TYPES[kind], len(self.numbers) - 1)
+        self.entries.append(("number", NUMBER_TYPES[kind], len(self.numbers) - 1))
+        return len(self.entries) - 1
 
     def slot(self, tensor: Tensor) -> int:
         for slot, capture in enumerate(self.captures):
@@ -115,17 +128,9 @@ class Tape:
         self.captures.append(tensor)
         return len(self.captures) - 1
 
-    def finish(self) -> Trace:
-        return Trace(tuple(self.entries), tuple(self.numbers), tuple(self.captures), self.sites)
-
-
-class Branches:
-    """Answers a mod's `if`s during one run: as scripted while the script lasts, and then with yes."""
-
-    def __init__(self, script: tuple[bool, ...] = ()) -> None:
-        self.script = script
-        self.conditions: list[int] = []
-        self.paths = 1
+    def finish(self, score: int, mask: int) -> Trace:
+        entries = (*self.entries, ("cast", self.entries[0][1], score), ("cast", torch.bool, mask))
+        return Trace(entries, tuple(self.numbers), tuple(self.captures), self.sites)
 
 
 @functools.cache

@@ -1,35 +1,31 @@
 """Runs the user's mods on symbols. It happens at every call, so a changed closure or a fresh lambda is never stale."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, int64
 from torch.overrides import TorchFunctionMode
 
 from ..errors import ModError, UntraceableError
 from ..torch_internals import autograd_nodes_created, is_transforming, values_are_unknown
-from .graph import INDEX_NAMES
-from .symbols import Symbol, Traced, choose, lift, only_element
-from .tape import Branches, Site, Tape, Trace, untraceable
+from .symbols import Symbol, Traced, choose, is_element, lift, load, only_element
+from .tape import Site, Tape, Trace, untraceable
 from .vocabulary import FUNCTIONS
 
 Mod = Callable[..., Any]
 
-_INDEX_INPUTS = [("input", torch.int64, name) for name in INDEX_NAMES]
-
 
 def trace(score_mod: Mod | None, mask_mod: Mod | None, score_dtype: torch.dtype, device: torch.device) -> Trace:
     """Raises `UntraceableError` for a mod that is valid tensor code, but outside the mod language."""
-    tape = Tape(device)
-    tape.entries += [("input", score_dtype, "score"), *_INDEX_INPUTS]
-    score = 0 if score_mod is None else _run(score_mod, tape, range(5)).place
-    mask = lift(tape, True) if mask_mod is None else _run(mask_mod, tape, range(1, 5))
+    tape = Tape(score_dtype, device)
+    score = 0 if score_mod is None else _run(score_mod, tape, score_dtype).place
+    if mask_mod is None:
+        return tape.finish(score, tape.number(True, bool))
+    mask = _run(mask_mod, tape, None)
     if mask.dtype is not torch.bool and mask.dtype is not bool:
         raise ModError(f"mask_mod must return a bool, and the one at {definition_site(mask_mod)} gives {mask.dtype}")
-    tape.record("cast", score_dtype, score)
-    tape.record("cast", torch.bool, mask.place)
-    return tape.finish()
+    return tape.finish(score, mask.place)
 
 
 def definition_site(mod: Any) -> Site | str:
@@ -37,16 +33,16 @@ def definition_site(mod: Any) -> Site | str:
     return Site(code.co_filename, code.co_firstlineno) if code else type(mod).__name__
 
 
-def _run(mod: Mod, tape: Tape, inputs: Sequence[int]) -> Symbol:
-    tape.branches = Branches()
-    mode = _Tracing(tape)
+def _run(mod: Mod, tape: Tape, score_dtype: torch.dtype | None) -> Symbol:
+    """`score_dtype` is None for a mask mod."""
+    mode, tape.paths = _Tracing(tape), 1
     try:
         with mode:
-            result = _every_path(mod, tape, inputs, ())
+            result = _every_path(mod, tape, score_dtype, ())
     except (ModError, UntraceableError):
         raise
     except (TypeError, AttributeError, AssertionError, RuntimeError) as error:
-        if not _runs_on_tensors(mod, tape, inputs):
+        if not _runs_on_tensors(mod, tape.device, score_dtype):
             raise
         raise UntraceableError(
             f"code that needs real tensors ({error}) in the mod at {definition_site(mod)}"
@@ -57,32 +53,33 @@ def _run(mod: Mod, tape: Tape, inputs: Sequence[int]) -> Symbol:
     return result
 
 
-def _every_path(mod: Mod, tape: Tape, inputs: Sequence[int], script: tuple[bool, ...]) -> Symbol:
+def _every_path(mod: Mod, tape: Tape, score_dtype: torch.dtype | None, script: tuple[bool, ...]) -> Symbol:
     """The mod's value over all the paths that begin as `script` says, joined by `where`."""
-    branches = tape.branches
-    branches.script, branches.conditions = script, []
-    returned = mod(*[Symbol(tape, place, tape.entries[place][1]) for place in inputs])
-    if returned is None or isinstance(returned, tuple | list):
-        raise ModError(f"the mod at {definition_site(mod)} returns {type(returned).__name__}, not one value")
-    result = only_element(lift(tape, returned))
-    unscripted = branches.conditions[len(script) :]
+    tape.script, tape.conditions = script, []
+    position = Symbol(tape, 1, int64), Symbol(tape, 2, int64), Symbol(tape, 3, int64), Symbol(tape, 4, int64)
+    result = mod(*position) if score_dtype is None else mod(Symbol(tape, 0, score_dtype), *position)
+    if type(result) is not Symbol:
+        if result is None or isinstance(result, tuple | list):
+            raise ModError(f"the mod at {definition_site(mod)} returns {type(result).__name__}, not one value")
+        result = only_element(lift(tape, result))
+    unscripted = tape.conditions[len(script) :]
     while unscripted:
         condition = Symbol(tape, unscripted.pop(), torch.bool)
-        otherwise = _every_path(mod, tape, inputs, (*script, *[True] * len(unscripted), False))
+        otherwise = _every_path(mod, tape, score_dtype, (*script, *[True] * len(unscripted), False))
         result = choose(condition, result, otherwise)
     return result
 
 
-def _runs_on_tensors(mod: Mod, tape: Tape, inputs: Sequence[int]) -> bool:
+def _runs_on_tensors(mod: Mod, device: torch.device, score_dtype: torch.dtype | None) -> bool:
     try:
-        mod(*[torch.zeros((), dtype=tape.entries[place][1], device=tape.device) for place in inputs])
+        mod(*[torch.zeros((), dtype=dtype, device=device) for dtype in (score_dtype, *[int64] * 4) if dtype])
     except Exception:
         return False
     return True
 
 
 def _holds(values: Any, test: Callable[[Any], bool]) -> bool:
-    return any(_holds(value, test) if isinstance(value, tuple | list) else test(value) for value in values)
+    return any(_holds(value, test) if isinstance(value, (tuple, list)) else test(value) for value in values)
 
 
 def _is_traced(value: Any) -> bool:
@@ -103,6 +100,10 @@ class _Tracing(TorchFunctionMode):
         self.autograd_nodes = autograd_nodes_created()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__:
+            key = args[1] if type(args[1]) is tuple else args[1:]
+            if is_element(args[0], key):
+                return load(self.tape, args[0], key)
         name, kwargs = func.__name__, kwargs or {}
         if _holds((args, *kwargs.values()), _is_traced) or (
             name == "__getitem__" and _holds(args[1:], _is_scalar_index)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .graph import COMPARISONS
 from .ops import OPS, Typing
 from .symbols import (
     Symbol,
@@ -332,11 +333,17 @@ def _method(function: Function) -> Function:
 def _operator(op: str, swap: bool, general: Function) -> Function:
     """The commonest case of a binary operator, without the layers that vectors need: mods are traced at every call."""
 
+    compares = op in COMPARISONS
+
     def operator(self: Symbol, other: Any) -> Value:
-        other = lift(self.tape, other)
-        if type(other) is Vector:
-            return general(self.tape, self, other)
-        return primitive(op, other, self) if swap else primitive(op, self, other)
+        tape = self.tape
+        if type(other) is not Symbol:
+            other = lift(tape, other)
+            if type(other) is Vector:
+                return general(tape, self, other)
+        dtype = operand_type(op, tape.default_float, self.dtype, other.dtype)
+        tape.entries.append((op, dtype, other.place, self.place) if swap else (op, dtype, self.place, other.place))
+        return Symbol(tape, len(tape.entries) - 1, torch.bool if compares else dtype)
 
     return operator
 
@@ -358,8 +365,10 @@ def _define_methods() -> None:
             setattr(Traced, name, _method(function))
     Traced.where = lambda self, condition, other: _where(lift(self.tape, condition), self, other)  # type: ignore[attr-defined]
     direct = {name: (name, False) for name in ("add", "sub", "mul", "and", "or", "lt", "le", "eq", "ne")}
-    for name, (op, swap) in (direct | {"gt": ("lt", True), "ge": ("le", True)}).items():
-        setattr(Symbol, f"__{name}__", _operator(op, swap, FUNCTIONS[name]))
+    direct |= {f"r{name}": (name, False) for name in ("add", "mul", "and", "or")}
+    direct |= {"gt": ("lt", True), "ge": ("le", True), "rsub": ("sub", True), "truediv": ("div", False)}
+    for name, (op, swap) in direct.items():
+        setattr(Symbol, f"__{name}__", _operator(op, swap, FUNCTIONS[f"__{name}__"]))
 
 
 _define_methods()

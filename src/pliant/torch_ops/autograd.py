@@ -13,9 +13,12 @@ from .request import Request
 
 def attend(request: Request) -> Outputs:
     tensors = request[:3] + request.trace.captures
-    if (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)) or is_transforming():
-        planes = None if request.blocks is None else request.blocks.tensors[0]
-        return Outputs(*_Attention.apply(_Shell(request), planes, *tensors))
+    if is_transforming():
+        return Outputs(*_Attention.apply(_Shell(request), request.planes, *tensors))
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor.requires_grad:
+                return Outputs(*_PlainAttention.apply(_Shell(request), request.planes, *tensors))
     return request.forward()
 
 
@@ -69,6 +72,18 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: Any, *arguments: Any) -> tuple[Any, Any]:
         return one_at_a_time(_Attention.apply, info.batch_size, in_dims, arguments)
+
+
+class _PlainAttention(torch.autograd.Function):
+    """The same without `setup_context`, for which each call would inspect a signature. Only `torch.func` needs it."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor | None, ...]:
+        output = _Attention.forward(*inputs)
+        _Attention.setup_context(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_Attention.backward)
 
 
 class _AttentionBackward(torch.autograd.Function):

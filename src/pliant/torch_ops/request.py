@@ -12,7 +12,7 @@ from ..backends import dispatch
 from ..backends.problem import Outputs, Problem, Upstream
 from ..compiler import serial
 from ..compiler.graph import Axis
-from ..compiler.program import Program, bind
+from ..compiler.program import Program, bind, on_device
 from ..compiler.tape import Trace
 from ..sparsity.lists import Blocks
 from ..sparsity.tile_map import tile_map_of
@@ -70,14 +70,18 @@ class Request(NamedTuple):
     wants_max: bool
     options: Mapping[str, Any]
 
+    @property
+    def planes(self) -> Tensor | None:
+        return None if self.blocks is None else self.blocks.tensors[0]
+
     def problem(self) -> Problem:
         """For plain tensors only."""
         query, key, value, scale, trace, blocks, wants_max, options = self
         batch, heads, q_len, width = query.shape
-        extents, device = (batch, heads, q_len, key.shape[2]), query.device
-        mods, tiles = bind(trace, extents, device), None
+        extents = batch, heads, q_len, key.shape[2]
+        mods, tiles = bind(trace, extents), None
         if blocks is not None:
-            tiles = blocks.tiles or tile_map_of(blocks.tensors[0], extents, blocks.block_size, device)
+            tiles = blocks.tiles or tile_map_of(blocks.tensors[0], extents, blocks.block_size, query.device)
             _check_program(blocks.unbuilt, mods.program, batch, heads)
         return Problem(query, key, value, resolve_scale(scale, width), mods, trace, tiles, wants_max, options)
 
@@ -96,19 +100,21 @@ class Request(NamedTuple):
         return tuple(operators.attention_backward(*upstream, *self._arguments()))
 
     def _is_plain(self) -> bool:
-        planes = () if self.blocks is None else self.blocks.tensors
-        return are_plain((self.query, self.key, self.value, *planes, *self.trace.captures)) and not self.query.is_meta
+        query, key, value, _, trace, blocks, _, _ = self
+        return (
+            are_plain((query, key, value, *trace.captures, *(blocks.tensors if blocks else ()))) and not query.is_meta
+        )
 
     def _arguments(self) -> tuple[Any, ...]:
-        (planes,), block_size, unbuilt = ((None,), (), "") if self.blocks is None else self.blocks[:3]
+        block_size, unbuilt = ((), "") if self.blocks is None else self.blocks[1:3]
         options = {name: x if isinstance(x, str | bool) else int(x) for name, x in self.options.items()}
         settings = json.dumps({"options": options, "unbuilt": unbuilt, "wants_max": self.wants_max})
-        return *self[:3], planes, block_size, *serial.dump(self.trace), self.scale, settings
+        return *self[:3], self.planes, block_size, *serial.dump(self.trace), self.scale, settings
 
     @classmethod
     def from_arguments(cls, *arguments: Any) -> "Request":
         query, key, value, planes, block_size, *program, scale, text = arguments
-        settings, trace = _parsed(text), serial.load(serial.Serial(*program))
+        settings, trace = _parsed(text), on_device(serial.load(serial.Serial(*program)), query.device)
         blocks = None if planes is None else Blocks((planes,), block_size, settings["unbuilt"])
         return cls(query, key, value, scale, trace, blocks, settings["wants_max"], settings["options"])
 
