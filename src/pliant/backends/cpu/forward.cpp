@@ -130,7 +130,7 @@ class Attender {
       queries[i] = query_rows[i].right_by_features();
       softmax(i).clear(band.strips[i].lanes());
     }
-    for_each_tile(p, band, task % p.parts, [&](Span tile) { attend(tile); });
+    for_each_tile(p, band, task % p.parts, [&](Span tile) { attend(tile, p.next_key(tile.end(), task % p.parts)); });
     for (int i = 0; p.parts == 1 && i < band.count; ++i) write_results(job, band.strips[i], softmax(i), spare);
   }
 
@@ -146,7 +146,13 @@ class Attender {
 
   Softmax softmax(int strip) const { return Softmax(p, states, first_state + strip); }
 
-  void attend(Span tile) {
+  // Null unless a tile from there is one run of memory.
+  const Stored* run_at(const Tensor& tensor, i64 width, i64 kv) const {
+    return tensor.row_step == width && kv < p.kv_len ? tensor.row(band.b, band.kv_head, kv) : nullptr;
+  }
+
+  void attend(Span tile, i64 next) {
+    const Stored *next_keys = run_at(p.key, p.width, next), *next_values = run_at(p.value, p.value_width, next);
     Left value_columns{};
     for (int i = 0; i < band.count; ++i) {
       const Strip& strip = band.strips[i];
@@ -156,9 +162,10 @@ class Attender {
         values.read(0, p.value, band.b, band.kv_head, tile.first, tile.count);
         value_columns = values.left_by_positions();
       }
-      const Matrix weights = scorer.score(strip, tile, keys.left_by_features(), queries[i]);
+      const Matrix weights = scorer.score(strip, tile, keys.left_by_features(), queries[i], next_keys);
       softmax(i).weigh(weights.data, tile.count, strip.lanes());
-      multiply({value_columns, weights, softmax(i).weighted, words_in(tile.count), ADD}, p.value_width, strip.lanes());
+      const Product product{value_columns, weights, softmax(i).weighted, words_in(tile.count), ADD, next_values};
+      multiply(product, p.value_width, strip.lanes());
     }
   }
 };

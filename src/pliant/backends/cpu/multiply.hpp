@@ -41,9 +41,11 @@ struct Product {
   Matrix b, c;
   int words;  // in the summed dimension
   Mode mode;
+  // A narrow product has time to spare, and its next A waits on memory. So it prefetches as many numbers from here.
+  const Stored* next = nullptr;
 
   INLINE Product from(int row, int column) const {
-    return {a.from(row), b.from(0, column), c.from(row, column), words, mode};
+    return {a.from(row), b.from(0, column), c.from(row, column), words, mode, next ? next + row * words * PER_WORD : next};
   }
 };
 
@@ -62,6 +64,7 @@ template <int ROWS, int VECTORS> INLINE void multiply_in_registers(const Product
   Reals sums[ROWS][VECTORS] = {};
   const Real *a = p.a.data, *b = p.b.data;
   _Pragma("GCC unroll 2") for (int word = 0; word < p.words; ++word, a += p.a.depth_step, b += p.b.pitch) {
+    if (VECTORS == 1 && p.next) __builtin_prefetch(p.next + word * ROWS * PER_WORD, 0, 2);
     UNROLLED for (int i = 0; i < ROWS; ++i) {
       const Reals broadcast = splat(a[i * p.a.row_step]);
       UNROLLED for (int j = 0; j < VECTORS; ++j) sums[i][j] = multiply_add(broadcast, load(b + j * LANES), sums[i][j]);

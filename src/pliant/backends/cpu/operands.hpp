@@ -42,12 +42,16 @@ static void write_reals(Stored* to, i64 step, const Real* from, int width, Real 
   convert(to, step, from, 1, width, [=](Real x) { return narrow<Stored>(x * factor); });
 }
 
+constexpr bool STORED_AS_WORDS = sizeof(Stored) * PER_WORD == sizeof(Real);
+
 template <class Number> INLINE void read_words(Real* to, const Number* from, i64 step, int width) {
-  if constexpr (PAIRED) {
-    typedef unsigned short __attribute__((may_alias)) Bits;
-    Bits* const halves = reinterpret_cast<Bits*>(to);
-    if (step == 1) __builtin_memcpy(to, from, width * sizeof(Number));
-    else for (int i = 0; i < width; ++i) halves[i] = from[i * step].bits;
+  if (STORED_AS_WORDS && step == 1 && width % (LANES * PER_WORD) == 0) {  // too short to be worth a call of memcpy
+    const Real* const words = reinterpret_cast<const Real*>(from);
+    for (int word = 0; word < width / PER_WORD; word += LANES) store(to + word, load(words + word));
+  } else if constexpr (PAIRED) {
+    typedef unsigned short __attribute__((may_alias)) HalfWord;
+    HalfWord* const halves = reinterpret_cast<HalfWord*>(to);
+    convert(halves, 1, from, step, width, [](Number x) { return x.bits; });
     for (int i = width; i % DEPTH_STEP; ++i) halves[i] = 0;
   } else {
     read_reals(to, from, step, width);

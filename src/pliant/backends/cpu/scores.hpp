@@ -83,8 +83,8 @@ class Scorer {
   }
 
   // In multiples of the problem's `unit`.
-  Matrix score(const Strip& strip, Span keys, Left key_rows, Matrix queries) {
-    multiply({key_rows, queries, raw, words_in(p.width), SET}, keys.count, strip.lanes());
+  Matrix score(const Strip& strip, Span keys, Left key_rows, Matrix queries, const Stored* next_keys = nullptr) {
+    multiply({key_rows, queries, raw, words_in(p.width), SET, next_keys}, keys.count, strip.lanes());
     for (int head = 0, lane = 0; p.score && head < strip.heads; ++head, lane += strip.queries)
       p.score(captures, patch_of(strip, head, keys), p.scale, raw[0] + lane, modified[0] + lane);
     if (is_veiled) hide(strip.lanes(), keys.count);
