@@ -6,7 +6,7 @@ import torch
 
 from .graph import Axis, Node, named_input, walk
 
-_WORTH_SHARING = 3  # operations, if none is a load
+_WORTH_SHARING = 8  # operations, if none is a load
 
 
 def extract_strips(

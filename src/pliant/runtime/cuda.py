@@ -52,7 +52,7 @@ def _primary_context(index: int) -> int:
 class Stream:
     """A device's current stream. Inside `with`, its context is current: autograd's threads may start without one."""
 
-    __slots__ = ("_pushed", "handle", "index")
+    __slots__ = ("_pushed", "handle", "index", "is_capturing")
 
     def __init__(self, device: torch.device) -> None:
         self.index = device.index
@@ -63,14 +63,12 @@ class Stream:
         self._pushed = int(checked(driver().cuCtxGetCurrent())) != context
         if self._pushed:
             checked(driver().cuCtxPushCurrent(context))
+        self.is_capturing = bool(self.handle) and bool(checked(driver().cuStreamIsCapturing(self.handle)))
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._pushed:
             checked(driver().cuCtxPopCurrent())
-
-    def is_capturing(self) -> bool:
-        return bool(self.handle) and bool(checked(driver().cuStreamIsCapturing(self.handle)))
 
 
 class Kernel:

@@ -1,18 +1,20 @@
-"""The compile-time shape of each kernel, and the heuristics that choose it."""
+"""The compile-time shape of each kernel, and the heuristics that rank the shapes."""
 
-import functools
 from typing import NamedTuple
 
 import torch
 
 from ...compiler.exponent import exponent_of
-from ...compiler.graph import Axis, Node, walk
+from ...compiler.graph import FALSE, Axis, Node, walk
 from ...compiler.program import Program
 from ...compiler.strips import extract_strips
-from ..problem import Problem
+from ...sparsity.tile_map import ceil_div
 
-SHARED_BYTES = 227 * 1024  # all that a block may have; one block fills a multiprocessor's registers anyway
 MAX_WIDTH = 256
+MAX_SHARED_BYTES = 227 * 1024
+_ROW_BYTES = 128  # of 64 columns of a tile
+_SMALL_BYTES = 384  # steps and barriers
+_MAX_STRIPS = 3
 
 
 class Operands(NamedTuple):
@@ -29,52 +31,76 @@ class ForwardConfig(NamedTuple):
     tile_queries: int
     tile_keys: int
     overlaps_values: bool  # whether a warpgroup's softmax runs beside its own previous product
+    max_strips: int
     stages: int = 2
     query_stages: int = 2
-    staging_width: int = 64
-    max_strips: int = 3
+
+    def shared_bytes(self, operands: Operands) -> int:
+        qk, v, warps = ceil_div(operands.qk_width, 64), ceil_div(operands.v_width, 64), self.tile_queries // 16
+        rows = (self.query_stages * qk + 1) * self.tile_queries + self.stages * self.tile_keys * (qk + v)
+        return _with_the_rest(rows, warps * self.max_strips * (self.tile_keys + 32))
 
 
 class BackwardConfig(NamedTuple):
     tile_queries: int
-    tile_keys: int = 128
+    tile_keys: int
+    max_strips: int
     stages: int = 2
-    direct_add: bool = False
-    turns: int = 1
-    late_fence: bool = True
-    max_strips: int = 3
+    staged_octets: int = 8  # of a warp's columns of dQ
+    turns: bool = True
+    early: bool = True
+    defers: bool = True
+    previews: bool = True
+
+    def shared_bytes(self, operands: Operands) -> int:
+        qk = 1 if self.tile_queries == 128 else 2 * ceil_div(operands.qk_width, 128)
+        v = 2 * ceil_div(operands.v_width, 128) if self.tile_keys == 64 else ceil_div(operands.v_width, 64)
+        exchange = 2 * self.tile_keys * self.tile_queries // 64
+        rows = (self.tile_keys + self.stages * self.tile_queries) * (qk + v) + exchange + 32 * self.staged_octets
+        floats = self.stages * 2 * self.tile_queries + 8 * self.max_strips * (self.tile_queries + 32)
+        return _with_the_rest(rows, floats)
 
 
-def operands_of(problem: Problem) -> Operands:
-    qk_width, v_width = ((x.shape[3] + 15) // 16 * 16 for x in (problem.query, problem.value))
-    return Operands(problem.query.dtype, qk_width, v_width, problem.tiles is not None, problem.scale > 0)
+def _with_the_rest(tile_rows: int, floats: int) -> int:
+    """The size of a kernel's `Shared`, which asserts that this is enough."""
+    return ceil_div(tile_rows * _ROW_BYTES + 4 * floats + _SMALL_BYTES, 1024) * 1024
 
 
-@functools.lru_cache(maxsize=1024)
-def forward_config(operands: Operands, program: Program) -> ForwardConfig:
-    if operands.v_width > 128:
-        return ForwardConfig(128, 64, overlaps_values=True, query_stages=1)
-    if operands.qk_width > 128:
-        return ForwardConfig(128, 128 if operands.qk_width <= 192 else 64, True, query_stages=1, max_strips=0)
-    (logit,), _ = extract_strips([exponent_of(program.score, True).logit], (Axis.KEY, Axis.DIAGONAL), 3)
-    if max(operands.qk_width, operands.v_width) <= 64 and not any(map(loads_by_position, (logit, program.visible))):
-        # Exponentials take as long as products here. A third warpgroup hides them, at 160 registers a thread.
-        return ForwardConfig(192, 128, overlaps_values=False)
-    return ForwardConfig(128, 128, overlaps_values=True)
+def forward_configs(operands: Operands, program: Program) -> list[ForwardConfig]:
+    """Likeliest first. Some may not fit."""
+    logit = exponent_of(program.score, operands.positive_scale).logit
+    (logit,), found = extract_strips([logit], (Axis.KEY, Axis.DIAGONAL), _MAX_STRIPS)
+    strips = len(found)
+    narrow = [
+        ForwardConfig(128, 64, True, strips, query_stages=1),
+        ForwardConfig(128, 64, False, strips, query_stages=1),
+    ]
+    if operands.v_width > 128:  # the output takes half of the registers
+        return narrow
+    usual = [ForwardConfig(128, 128, True, strips, query_stages=stages) for stages in (2, 1)]
+    usual += [ForwardConfig(128, 128, False, strips), *narrow]
+    if max(operands.qk_width, operands.v_width) > 64:
+        return usual
+    # Exponentials take as long as products here. A third warpgroup hides them, but leaves no registers for loads.
+    tall = ForwardConfig(192, 128, False, strips)
+    return [*usual, tall] if any(map(loads_by_position, (logit, program.visible))) else [tall, *usual]
 
 
-def backward_config(operands: Operands) -> BackwardConfig:
+def backward_configs(operands: Operands, program: Program) -> list[BackwardConfig]:
+    strips = len(extract_strips([program.score], (Axis.QUERY, Axis.DIAGONAL), _MAX_STRIPS)[1])
     width = max(operands.qk_width, operands.v_width)
     if width > 128:
-        return BackwardConfig(64, 64, direct_add=True, turns=0)
-    return BackwardConfig(128 if width <= 64 else 64)
+        return [BackwardConfig(64, 64, min(strips, 2), staged_octets=4, turns=False, previews=False)]
+    short = [BackwardConfig(64, 128, strips, stages) for stages in (3, 2)]
+    return [BackwardConfig(128, 128, strips), *short] if width <= 64 else short
 
 
 def loads_by_position(root: Node) -> bool:
     return any(node.op == "load" and node.reads & (Axis.POSITION | Axis.SCORE) for node in walk(root))
 
 
-def is_costly(mask: Node) -> bool:
-    """Whether a mask takes much longer to evaluate than to read as bits."""
-    varying = [node for node in walk(mask) if node.args and node.op != "cast" and node.reads & Axis.POSITION]
-    return len(varying) > 8 or any(node.op == "load" and (Axis.QUERY | Axis.KEY) in node.reads for node in varying)
+def uses_stencils(program: Program) -> bool:
+    """Whether the mask takes much longer to evaluate than to read as bits. A stencil has no bits for poison."""
+    varying = [node for node in walk(program.visible) if node.args and node.op != "cast" and node.reads & Axis.POSITION]
+    gathers = any(node.op == "load" and (Axis.QUERY | Axis.KEY) in node.reads for node in varying)
+    return (gathers or len(varying) > 8) and program.poisoned is FALSE

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...compiler.program import Program
 from ...runtime import cuda
 from ...sparsity.tile_map import ceil_div
 from ..problem import Gradients, Problem, Upstream
-from .config import SHARED_BYTES, BackwardConfig, Operands, backward_config, operands_of
+from .config import BackwardConfig, backward_configs, uses_stencils
 from .masking import Tiling, masking_for
 from .schedule import schedule_for
-from .source import backward_source, uses_stencils
+from .search import Pass, Variant, kernels_for
+from .source import backward_source
 from .tensors import addressable, copied_back, rows_argument, tensor_map, writable
 
 _L2_SHARE = 0.35  # for a section's queries, output gradients and sums
@@ -30,30 +30,35 @@ class _Kernels(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _kernels(
-    program: Program, operands: Operands, config: BackwardConfig, trained: tuple[int, ...], index: int
-) -> _Kernels:
+def _load(variant: Variant, config: BackwardConfig) -> _Kernels:
+    program, operands, trained, _ = variant
     module = cuda.Module(backward_source(program, operands, config, trained))
     return _Kernels(
         Tiling(config.tile_queries, config.tile_keys, lines_are_keys=True),
         module.kernel("prepare", 256),
-        module.kernel("backward", 384, SHARED_BYTES),
+        module.kernel("backward", 384, config.shared_bytes(operands)),
         module.kernel("finish", 512),
         module.kernel("cut_stencils", 256) if uses_stencils(program) else None,
     )
 
 
-def backward(problem: Problem, upstream: Upstream, config: BackwardConfig | None = None) -> Gradients:
-    operands, captures = operands_of(problem), [problem.mods.captures[slot] for slot in upstream.trained]
-    capture_sums = [x.new_zeros(x.shape, dtype=torch.float32) for x in captures]
+_PASS = Pass(backward_configs, backward_source, _load)
+
+
+def backward(problem: Problem, upstream: Upstream) -> Gradients:
     upstream = upstream._replace(out=addressable(upstream.out), grad_out=addressable(upstream.grad_out))
     with cuda.Stream(problem.query.device) as stream:
-        config = config or backward_config(operands)
-        kernels = _kernels(problem.mods.program, operands, config, upstream.trained, stream.index)
-        tiles = _QueryTiles(problem, kernels.tiling.queries)
-        tiles.prepare(kernels.prepare, upstream, stream)
-        grad_key, grad_value = _walk_keys(problem, upstream.grad_out, kernels, tiles, capture_sums, stream)
-        grad_query = tiles.finish(kernels.finish, problem.query, stream)
+        launch = functools.partial(_launch, problem, upstream, stream)
+        return launch(kernels_for(_PASS, problem, upstream.trained, launch))
+
+
+def _launch(problem: Problem, upstream: Upstream, stream: cuda.Stream, kernels: _Kernels) -> Gradients:
+    tiles = _QueryTiles(problem, kernels.tiling.queries)
+    tiles.prepare(kernels.prepare, upstream, stream)
+    captures = [problem.mods.captures[slot] for slot in upstream.trained]
+    capture_sums = [x.new_zeros(x.shape, dtype=torch.float32) for x in captures]
+    grad_key, grad_value = _walk_keys(problem, upstream.grad_out, kernels, tiles, capture_sums, stream)
+    grad_query = tiles.finish(kernels.finish, problem.query, stream)
     grad_captures = tuple(total.to(x.dtype) for total, x in zip(capture_sums, captures, strict=True))
     return Gradients(grad_query, grad_key, grad_value, grad_captures)
 
@@ -100,7 +105,7 @@ def _walk_keys(
 
     masking = masking_for(problem, tiling, kernels.cut_stencils, stream)
     cached_streams = int(_L2_SHARE * card.l2_bytes) // (2 * tiles.bytes_per_head * heads_per_item)
-    schedule = schedule_for(query, heads_per_item, lines, cached_streams, stream)
+    schedule = schedule_for(batch, heads, heads_per_item, lines, cached_streams, stream)
     boxes = (query, tiling.queries), (key, tiling.keys), (value, tiling.keys), (grad_out, tiling.queries)
     maps = b"".join([tensor_map(*box) for box in (*boxes, (parts[0], 16), (parts[1], 16))])
     gradients = [total.data_ptr() for total in capture_sums] or [0]

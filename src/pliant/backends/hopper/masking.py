@@ -81,7 +81,7 @@ def _steps(batch: int, heads: int) -> tuple[int, int]:
 
 def _cached_plan(tiles: TileMap, tiling: Tiling, stream: cuda.Stream) -> Masking:
     """A plan is ready only on the stream that made it. A CUDA graph makes its own, so that it owns the memory."""
-    if stream.is_capturing():
+    if stream.is_capturing:
         return _make_plan(tiles, tiling, stream)
     key = tiling, stream.handle
     if key not in tiles.derived:

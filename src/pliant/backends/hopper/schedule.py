@@ -21,18 +21,24 @@ class Schedule(NamedTuple):
 
 
 def schedule_for(
-    query: Tensor, heads_per_stream: int, lines: int, section_streams: int, stream: cuda.Stream
+    batch: int, heads: int, heads_per_stream: int, lines: int, section_streams: int, stream: cuda.Stream
 ) -> Schedule:
-    multiprocessors = cuda.card(stream.index).multiprocessors
-    streams_per_batch = query.shape[1] // heads_per_stream
-    streams = query.shape[0] * streams_per_batch
+    sizes, blocks = _sections(batch, heads, heads_per_stream, lines, section_streams, stream.index)
+    # Replays of a graph may overlap other work of the stream that captured it, so a graph has a ticket of its own.
+    ticket = (_new_ticket if stream.is_capturing else _ticket_of)(stream.index, stream.handle)
+    return Schedule(struct.pack("q", ticket.data_ptr()) + sizes, blocks, ticket)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sections(
+    batch: int, heads: int, heads_per_stream: int, lines: int, section_streams: int, index: int
+) -> tuple[bytes, int]:
+    multiprocessors, streams = cuda.card(index).multiprocessors, batch * heads // heads_per_stream
     section_streams = min(max(section_streams, 1), streams)
     last_streams = max(section_streams, ceil_div(_LAST_SECTION_WAVES * multiprocessors, lines))
     last_section = max(streams - last_streams, 0) // section_streams
-    # Replays of a graph may overlap other work of the stream that captured it, so a graph has a ticket of its own.
-    ticket = (_new_ticket if stream.is_capturing() else _ticket_of)(stream.index, stream.handle)
-    sizes = streams * lines, streams, streams_per_batch, section_streams, last_section, heads_per_stream
-    return Schedule(struct.pack("q6I", ticket.data_ptr(), *sizes), min(streams * lines, multiprocessors), ticket)
+    sizes = streams * lines, streams, heads // heads_per_stream, section_streams, last_section, heads_per_stream
+    return struct.pack("6I", *sizes), min(streams * lines, multiprocessors)
 
 
 def _new_ticket(index: int, stream_handle: int) -> Tensor:

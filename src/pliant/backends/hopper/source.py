@@ -19,7 +19,7 @@ from ...compiler.render_c import (
 )
 from ...compiler.strips import extract_strips
 from ...runtime.nvrtc import Source, read_files
-from .config import SHARED_BYTES, BackwardConfig, ForwardConfig, Operands, is_costly, loads_by_position
+from .config import BackwardConfig, ForwardConfig, Operands, loads_by_position, uses_stencils
 
 _ARCHITECTURE = "sm_90a"
 _KERNELS = Path(__file__).with_name("kernels")
@@ -29,19 +29,15 @@ _GRAD = named_input("grad", torch.float32)
 _DEPENDENCES = (Axis.NONE, Axis.KEY, Axis.QUERY, Axis.DIAGONAL)  # in the order of scatter.cuh's enum
 
 
-def uses_stencils(program: Program) -> bool:
-    return program.poisoned is FALSE and is_costly(program.visible)
-
-
 def plan_source() -> Source:
     return _source("plan.cu", {})
 
 
 def forward_source(program: Program, operands: Operands, config: ForwardConfig, tracks_max: bool) -> Source:
     mods = _Mods(program, operands, _GRAD, Axis.KEY, config.max_strips)
-    constants = {**config._asdict(), **mods.constants, "keys_are_rows": False, "tracks_max": tracks_max}
+    constants = {**mods.constants, "keys_are_rows": False, "tracks_max": tracks_max}
     generated = {
-        "config.h": _config_header(operands, constants),
+        "config.h": _config_header(operands, config, constants),
         "wgmma.h": _wgmma_header(operands.dtype, [config.tile_keys], [operands.v_width]),
         "mods.h": mods.header,
     }
@@ -54,10 +50,11 @@ def backward_source(program: Program, operands: Operands, config: BackwardConfig
     scatters = list(map(Scatter, parts[::2], parts[1::2]))
     mods = _Mods(program, operands, slope, Axis.QUERY, config.max_strips)
     counts = {"scatters": len(scatters), "trained_captures": len(trained)}
-    constants = {**config._asdict(), **mods.constants, **counts, "keys_are_rows": True}
+    counts["scatters_read_score"] = any(node.reads & Axis.SCORE for node in parts)
+    constants = {**mods.constants, **counts, "keys_are_rows": True}
     rendered = [_scatter(i, scatter, trained.index(scatter.slot), program) for i, scatter in enumerate(scatters)]
     generated = {
-        "config.h": _config_header(operands, constants),
+        "config.h": _config_header(operands, config, constants),
         "wgmma.h": _wgmma_header(operands.dtype, [32, 64, 128], [operands.qk_width, operands.v_width]),
         "mods.h": "\n".join([mods.header, *rendered]),
     }
@@ -69,10 +66,10 @@ def _source(name: str, generated: dict[str, str]) -> Source:
     return Source(name, files | generated, _ARCHITECTURE)
 
 
-def _config_header(operands: Operands, own: Mapping[str, int]) -> str:
+def _config_header(operands: Operands, config: ForwardConfig | BackwardConfig, own: Mapping[str, int]) -> str:
     is_bfloat16 = operands.dtype == torch.bfloat16
-    widths = {"qk_width": operands.qk_width, "v_width": operands.v_width}
-    constants = {**own, **widths, "bfloat16": is_bfloat16, "masked": operands.masked, "shared_bytes": SHARED_BYTES}
+    sizes = {"qk_width": operands.qk_width, "v_width": operands.v_width, "shared_bytes": config.shared_bytes(operands)}
+    constants = {**config._asdict(), **own, **sizes, "bfloat16": is_bfloat16, "masked": operands.masked}
     header = render_constants({name.upper(): value for name, value in constants.items()})
     return header + ("#define COARSE_TANH\n" if is_bfloat16 else "")
 

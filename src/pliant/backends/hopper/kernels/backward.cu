@@ -14,6 +14,8 @@ constexpr int QK_PADDED = DQ_IS_SPLIT_BY_ROWS ? 64 : 128 * DQ_CHUNKS;
 constexpr int V_PADDED = GROUPS_SHARE_ROWS ? (V_WIDTH + 127) / 128 * 128 : V_WIDTH;
 constexpr int DK_COLUMNS = GROUPS_SHARE_ROWS ? QK_PADDED / 2 : QK_WIDTH, DV_COLUMNS = GROUPS_SHARE_ROWS ? V_PADDED / 2 : V_WIDTH;
 constexpr bool PRELOADS_LOG_SUMS = COLUMNS <= 64;  // a wider tile leaves no registers for them
+// Weights can replace the scores while dP is still being computed, unless a derivative has need of those.
+constexpr bool WEIGHS_EARLY = EARLY && !HAS_SLOPE && !SCATTERS_READ_SCORE;
 
 struct Arguments {
   Schedule schedule;
@@ -30,7 +32,7 @@ struct Shared {
   Tile<TILE_QUERIES, QK_PADDED> query[STAGES];
   Tile<TILE_QUERIES, V_PADDED> grad_out[STAGES];
   Tile<TILE_KEYS, TILE_QUERIES> exchange[2];  // dS of even and odd tiles; or, where groups share rows, dS and P
-  Tile<16, DIRECT_ADD ? 64 : 128> staging[WARPS];
+  Tile<16, 16 * STAGED_OCTETS> staging[WARPS];
   Strips strips[WARPS];
   Statistics statistics[STAGES];
   Step steps[STAGES];
@@ -62,13 +64,18 @@ DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args) 
   }
 }
 
-// A consumer alternates between the tensor cores and arithmetic, twice a tile, and the two groups run half a phase apart:
+// What a thread reads of a tile before the tile's products start. A product of two shared tiles takes all of shared
+// memory's bandwidth, and a load beside it waits for hundreds of cycles.
+struct Preview {
+  Step step;
+  Visibility visibility;
+  float2 minus_expected[COLUMNS / 8], log_sums[COLUMNS / 8];
+};
+
+// The groups take turns at S and dP, so that they run half a tile apart, and one's arithmetic meets the other's products:
 //
-//     group 0    S dP | weights | dV dK    dQ | dQ out      | S dP
-//     group 1         | S dP    | weights     | dV dK    dQ | dQ out
-//
-// A product between two shared tiles takes all of shared memory's bandwidth, and a load beside it waits for hundreds of
-// cycles. So a tile's statistics are read before its products start.
+//     group 0    S dP | P dS | dV dK    dQ | S dP | P dS
+//     group 1         | S dP | P dS | dV dK    dQ | S dP
 class Consumer {
   Shared& shared;
   const Maps& maps;
@@ -76,11 +83,12 @@ class Consumer {
   const Masking& masking;
   const int warp, group;
   u32 n = 0, count = 0;  // of tiles, and of items that have any
+  Preview next;
   Scatters<SCATTERS> scatters;
   float grad_key[DK_COLUMNS / 2], grad_value[DV_COLUMNS / 2];
   float scores[SCORES], grads[SCORES];
-  float2 log_sums[COLUMNS / 8];
   u32 weights[SCORES / 2], grad_scores[SCORES / 2];
+  u32 staged_tile;  // whose dQ is in the staging buffer
 
  public:
   DEVICE Consumer(Shared& shared, const Maps& maps, const Arguments& args, const Masking& masking, int warp)
@@ -89,13 +97,13 @@ class Consumer {
 
   DEVICE void run() {
     if (TURNS && group == 1) pass_turn();
-    for (Step step = receive_step(); !step.is(Step::DONE); step = receive_step()) {
-      const Row first{step.b, int(step.h / args.schedule.heads_per_stream), step.kv() + first_row_of(warp)};
+    for (Step first = receive_step(); !first.is(Step::DONE); first = receive_step()) {
       fill(grad_key, 0), fill(grad_value, 0);
-      if (step.kind() == SKIPPED) signal_exchange(), await_exchange(), shared.queries.release(n++);
+      if (first.kind() == SKIPPED) signal_exchange(), await_exchange(), shared.queries.release(n++);
       else take_item();
-      write_rows(maps.grad_value, first, grad_value, 1);
-      write_rows(maps.grad_key, first, grad_key, args.tiles.scale);
+      const Row row{first.b, int(first.h / args.schedule.heads_per_stream), first.kv() + first_row_of(warp)};
+      write_rows(maps.grad_value, row, grad_value, 1);
+      write_rows(maps.grad_key, row, grad_key, args.tiles.scale);
     }
     scatters.each([](auto& scatter) { scatter.flush(); });
     reclaim_staging();
@@ -103,19 +111,22 @@ class Consumer {
 
  private:
   DEVICE void take_item() {
+    preview();
     shared.keys.receive(count);
     NO_UNROLL while (take_tile()) {}
     shared.keys.release(count++);
+    send_grad_query();
   }
 
   // Returns whether the item has another tile.
   DEVICE bool take_tile() {
-    const Step step = receive_step();
-    const Visibility visibility = masking.visibility(step, warp);
-    shared.strips[warp].fill(masking.captures, Patch(masking.blocks, step, warp), args.tiles.scale);
+    const Step step = next.step;
     start_scores();
+    if (DEFERS && !step.is(Step::FIRST)) send_grad_query();
+    if (WEIGHS_EARLY) mma_wait<1>(), pin(scores), by_kind([&](auto kind) { weigh(kind); });
     mma_wait<0>(), pin(scores), pin(grads);
-    differentiate(step, visibility);
+    if (WEIGHS_EARLY && !SCATTERS) differentiate(Case<FULL>{});
+    else by_kind([&](auto kind) { differentiate(kind); });
 
     float grad_query[4 * DQ_OCTETS];
     if constexpr (GROUPS_SHARE_ROWS) start_gradients_of_shared_keys(grad_query);
@@ -123,8 +134,11 @@ class Consumer {
     mma_wait<1>(), pin(grad_key), pin(grad_value);
     if (!GROUPS_SHARE_ROWS) pin(weights), pin(grad_scores);
     shared.queries.release(n++);
+    if (PREVIEWS) preview();
     mma_wait<0>(), pin(grad_query);
-    add_grad_query(step, grad_query);
+    stage_grad_query(step, grad_query);
+    if (!DEFERS && !step.is(Step::LAST)) send_grad_query();
+    if (!PREVIEWS) preview();
     return !step.is(Step::LAST);
   }
 
@@ -133,57 +147,74 @@ class Consumer {
     return shared.steps[n % STAGES];
   }
 
-  // Starts S = K Q^T, and dP = V dO^T on top of each query's `minus_expected`.
-  DEVICE void start_scores() {
-    const u32 stage = n % STAGES;
+  DEVICE void preview() {
+    next.step = receive_step();
+    next.visibility = masking.visibility(next.step, warp);
+    shared.strips[warp].fill(masking.captures, Patch(masking.blocks, next.step, warp), args.tiles.scale);
     UNROLL for (int octet = 0; octet < COLUMNS / 8; ++octet) {
-      const float2 pair = of_queries(shared.statistics[stage].minus_expected, octet);
-      UNROLL for (int i = 0; i < 4; ++i) grads[4 * octet + i] = i % 2 ? pair.y : pair.x;
-      if (PRELOADS_LOG_SUMS) log_sums[octet] = of_queries(shared.statistics[stage].log_sum, octet);
+      next.minus_expected[octet] = of_queries(shared.statistics[n % STAGES].minus_expected, octet);
+      if (PRELOADS_LOG_SUMS) next.log_sums[octet] = of_queries(shared.statistics[n % STAGES].log_sum, octet);
     }
-    pin(grads);
-    const int row = GROUPS_SHARE_ROWS ? 0 : 64 * group, column = first_column_of(warp);
-    if (TURNS) await_turn();
-    start_dot_rows<QK_WIDTH>(scores, Operand(shared.key, row), Operand(shared.query[stage], column));
-    if (TURNS == 2) pass_turn();
-    start_dot_rows<V_WIDTH>(grads, Operand(shared.value, row), Operand(shared.grad_out[stage], column), true);
-    if (TURNS == 1) pass_turn();
   }
-
-  DEVICE void await_turn() { named_sync(5 + group, 32 * WARPS); }
-  DEVICE void pass_turn() { named_arrive(6 - group, 32 * WARPS); }
 
   DEVICE float2 of_queries(const float* statistic, int octet) const {
     return reinterpret_cast<const float2*>(statistic + first_column_of(warp))[4 * octet + lane() % 4];
   }
 
-  // From S and dP to the weights P and the gradients of the raw scores, dS.
-  DEVICE void differentiate(Step step, const Visibility& visibility) {
-    const Patch patch(masking.blocks, step, warp);
-    if (step.kind() == FULL) differentiate<false, false>(patch, visibility);
-    else if ((SCORE_NEEDS_CLAMP || SCATTERS) && step.kind() == MIXED) differentiate<true, true>(patch, visibility);
-    else differentiate<true, false>(patch, visibility);
+  // Starts S = K Q^T, and dP = V dO^T on top of each query's `minus_expected`.
+  DEVICE void start_scores() {
+    UNROLL for (int i = 0; i < SCORES; ++i) grads[i] = i % 2 ? next.minus_expected[i / 4].y : next.minus_expected[i / 4].x;
+    pin(grads);
+    const int row = GROUPS_SHARE_ROWS ? 0 : 64 * group, column = first_column_of(warp);
+    if (TURNS) await_turn();
+    start_dot_rows<QK_WIDTH>(scores, Operand(shared.key, row), Operand(shared.query[n % STAGES], column));
+    start_dot_rows<V_WIDTH>(grads, Operand(shared.value, row), Operand(shared.grad_out[n % STAGES], column), true);
+    if (TURNS) pass_turn();
   }
 
-  template <bool HIDES, bool CLAMPED> DEVICE void differentiate(const Patch& patch, const Visibility& visibility) {
-    const auto unless_hidden = [&](int i, float x) { return HIDES ? visibility.apply(i, x, 0) : x; };
-    const float scale = args.tiles.scale, factor = exponent_factor(masking.captures, scale);
+  DEVICE void await_turn() { named_sync(5 + group, 32 * WARPS); }
+  DEVICE void pass_turn() { named_arrive(6 - group, 32 * WARPS); }
+
+  template <Kind KIND> struct Case {
+    static constexpr bool HIDES = KIND != FULL, CLAMPED = KIND == MIXED;
+  };
+
+  // Runs `action` as compiled for the present tile's kind.
+  template <class Action> DEVICE void by_kind(Action action) {
+    if (next.step.kind() == FULL) action(Case<FULL>{});
+    else if ((SCORE_NEEDS_CLAMP || SCATTERS) && next.step.kind() == MIXED) action(Case<MIXED>{});
+    else action(Case<PARTIAL>{});
+  }
+
+  template <class Case> DEVICE float unless_hidden(int i, float x) const { return Case::HIDES ? next.visibility.apply(i, x, 0) : x; }
+
+  template <class Case> DEVICE float weight_at(int i) const {
+    const Position p = Patch(masking.blocks, next.step, warp).at<Case::CLAMPED>(i);
+    const float2 log_sum = PRELOADS_LOG_SUMS ? next.log_sums[i / 4] : of_queries(shared.statistics[n % STAGES].log_sum, i / 4);
+    const float exponent = logit(masking.captures, AT(p), scores[i], args.tiles.scale, shared.strips[warp].at(i).values);
+    return unless_hidden<Case>(i, fast::exp2(exponent * exponent_factor(masking.captures, args.tiles.scale) - (i % 2 ? log_sum.y : log_sum.x)));
+  }
+
+  template <class Case> DEVICE void weigh(Case) {
+    UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = weight_at<Case>(i);
+    pin(scores);
+  }
+
+  // From S and dP to the weights P and the gradients of the raw scores, dS.
+  template <class Case> DEVICE void differentiate(Case) {
+    const Patch patch(masking.blocks, next.step, warp);
     UNROLL for (int pair = 0; pair < SCORES / 2; ++pair) {
-      const float2 log_sum = PRELOADS_LOG_SUMS ? log_sums[pair / 2] : of_queries(shared.statistics[n % STAGES].log_sum, pair / 2);
       float weight[2], grad_raw[2];
       UNROLL for (int side = 0; side < 2; ++side) {
         const int i = 2 * pair + side;
-        const Position p = patch.at<CLAMPED>(i);
-        const StripValues strips = shared.strips[warp].at(i);
-        const float exponent = logit(masking.captures, AT(p), scores[i], scale, strips.values) * factor;
-        weight[side] = unless_hidden(i, fast::exp2(exponent - (side ? log_sum.y : log_sum.x)));
+        weight[side] = WEIGHS_EARLY ? scores[i] : weight_at<Case>(i);
         grads[i] *= weight[side];
-        // Where a position is hidden, the mod's slope may be anything.
-        grad_raw[side] = HAS_SLOPE ? unless_hidden(i, grad_score(masking.captures, AT(p), scores[i], scale, strips.values, grads[i])) : grads[i];
+        grad_raw[side] = grad_score(masking.captures, AT(patch.at<Case::CLAMPED>(i)), scores[i], args.tiles.scale, shared.strips[warp].at(i).values, grads[i]);
+        if (HAS_SLOPE) grad_raw[side] = unless_hidden<Case>(i, grad_raw[side]);  // there, a slope may be anything
       }
       weights[pair] = pack(weight[0], weight[1]), grad_scores[pair] = pack(grad_raw[0], grad_raw[1]);
     }
-    scatters.each([&](auto& scatter) { scatter.template add<CLAMPED>(patch, grads, scores, scale); });
+    scatters.each([&](auto& scatter) { scatter.template add<Case::CLAMPED>(patch, grads, scores, args.tiles.scale); });
   }
 
   // dQ sums over the keys of both groups, so they exchange dS, and each computes half of it. It goes last, to give
@@ -191,9 +222,8 @@ class Consumer {
   template <int N> DEVICE void start_gradients_of_own_keys(float (&grad_query)[N]) {
     auto& exchange = shared.exchange[n % 2];
     stash<0, COLUMNS>(exchange, 16 * warp, 0, grad_scores);
-    if (!LATE_FENCE) fence_async(), signal_exchange();
     start_weighted_sum(grad_value, weights, Operand(shared.grad_out[n % STAGES]));
-    if (LATE_FENCE) fence_async(), signal_exchange();
+    fence_async(), signal_exchange();
     start_weighted_sum(grad_key, grad_scores, Operand(shared.query[n % STAGES]));
     await_exchange();
     const int row_half = DQ_IS_SPLIT_BY_ROWS ? group : 0, column_half = group - row_half;
@@ -216,17 +246,21 @@ class Consumer {
   DEVICE void signal_exchange() { named_arrive(1 + n % 2 * 2 + (1 - group), 32 * WARPS); }
   DEVICE void await_exchange() { named_sync(1 + n % 2 * 2 + group, 32 * WARPS); }
 
-  DEVICE void add_grad_query(Step step, const float (&x)[4 * DQ_OCTETS]) {
-    WarpSum& sum = args.tiles.sums[args.tiles.index(step.b, step.h, step.q)].warps[warp];
-    if (DIRECT_ADD) {
-      UNROLL for (int i = 0; i < DQ_OCTETS; ++i)
-        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&sum.elements[i][lane()]), "f"(x[4 * i]), "f"(x[4 * i + 1]), "f"(x[4 * i + 2]), "f"(x[4 * i + 3]) : "memory");
-      return;
-    }
-    WarpSum& staging = reinterpret_cast<WarpSum&>(shared.staging[warp]);
+  // The copy engine adds what fits in the staging buffer. Atomics, which are slower, add the rest.
+  DEVICE void stage_grad_query(Step step, const float (&x)[4 * DQ_OCTETS]) {
+    staged_tile = args.tiles.index(step.b, step.h, step.q);
+    auto* staging = reinterpret_cast<float4(*)[32]>(&shared.staging[warp]);
     reclaim_staging();
-    UNROLL for (int i = 0; i < 8; ++i) staging.elements[i][lane()] = {x[4 * i], x[4 * i + 1], x[4 * i + 2], x[4 * i + 3]};
-    if (publish_staging()) add_floats<sizeof(WarpSum)>(&sum, address_of(&staging)), commit_stores();
+    UNROLL for (int i = 0; i < DQ_OCTETS; ++i) {
+      const float4 octet{x[4 * i], x[4 * i + 1], x[4 * i + 2], x[4 * i + 3]};
+      if (i < STAGED_OCTETS) staging[i][lane()] = octet;
+      else add_atomically(args.tiles.sums[staged_tile].warps[warp].elements[i][lane()], octet);
+    }
+  }
+
+  // Its fence waits for the staging stores, so it is best called while products are running.
+  DEVICE void send_grad_query() {
+    if (publish_staging()) add_floats(&args.tiles.sums[staged_tile].warps[warp], shared.staging[warp]), commit_stores();
     __syncwarp();
   }
 

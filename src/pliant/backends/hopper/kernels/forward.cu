@@ -22,7 +22,7 @@ struct Shared {
   Tile<TILE_QUERIES, QK_WIDTH> query[QUERY_STAGES];
   Tile<TILE_KEYS, QK_WIDTH> key[STAGES];
   Tile<TILE_KEYS, V_WIDTH> value[STAGES];
-  Tile<16, STAGING_WIDTH> staging[WARPS];
+  Tile<16, 64> staging[WARPS];
   Strips strips[WARPS];
   Step steps[STAGES];
   StepQueue queue;

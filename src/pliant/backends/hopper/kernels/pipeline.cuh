@@ -94,9 +94,13 @@ DEVICE void store_chunk(const TensorMap& map, u32 shared, int chunk, Row first) 
                ::"l"(&map), "r"(chunk * 64), "r"(first.position), "r"(first.h), "r"(first.b), "r"(shared) : "memory");
 }
 
-template <int BYTES> DEVICE void add_floats(void* global, u32 shared) {
+template <class T> DEVICE void add_floats(void* global, const T& shared) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
-               ::"l"(global), "r"(shared), "n"(BYTES) : "memory");
+               ::"l"(global), "r"(address_of(&shared)), "n"(sizeof(T)) : "memory");
+}
+
+DEVICE void add_atomically(float4& global, float4 x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&global), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w) : "memory");
 }
 
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

@@ -1,0 +1,63 @@
+"""Asks the tuner for the kernels of a pass."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from ...compiler.program import Program
+from ...runtime import tuner
+from ...runtime.nvrtc import Source
+from ..problem import Problem
+from .config import MAX_SHARED_BYTES, Operands
+
+
+class Variant(NamedTuple):
+    """All that a pass is compiled for, except its configuration."""
+
+    program: Program
+    operands: Operands
+    extra: Any  # forward, whether it tracks the maximum; backward, the trained slots
+    device: torch.device
+
+
+class Pass(NamedTuple):
+    configs: Callable[[Operands, Program], list[Any]]
+    source: Callable[[Program, Operands, Any, Any], Source]
+    load: Callable[[Variant, Any], Any]  # from a configuration to its kernels
+
+
+class _Search(NamedTuple):
+    key: tuple[Pass, Variant, int, int]
+    device: torch.device
+    trial: Callable[[Any], Any]
+
+    def ranked(self) -> list[Any]:
+        which, variant, *_ = self.key
+        return which.configs(variant.operands, variant.program)
+
+    def fits(self, config: Any) -> bool:
+        return config.shared_bytes(self.key[1].operands) <= MAX_SHARED_BYTES
+
+    def build(self, config: Any) -> Any:
+        return self.key[0].load(self.key[1], config)
+
+    def identity(self) -> Iterable[str]:
+        which, variant, *length_classes = self.key
+        source = which.source(variant.program, variant.operands, self.ranked()[0], variant.extra)
+        return torch.cuda.get_device_name(self.device), repr(length_classes), repr(source)
+
+
+def kernels_for(which: Pass, problem: Problem, extra: Any, trial: Callable[[Any], Any]) -> Any:
+    query = problem.query
+    (_, _, q_len, qk_width), (_, _, kv_len, v_width) = query.shape, problem.value.shape
+    widths = (qk_width + 15) // 16 * 16, (v_width + 15) // 16 * 16
+    operands = Operands(query.dtype, *widths, problem.tiles is not None, problem.scale > 0)
+    variant = Variant(problem.mods.program, operands, extra, query.device)
+    key = (
+        which,
+        variant,
+        q_len.bit_length() // 2,
+        kv_len.bit_length() // 2,
+    )  # lengths within a factor of four share a tuning
+    return tuner.select(_Search(key, variant.device, trial), problem.options)
