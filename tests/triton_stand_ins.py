@@ -1,6 +1,7 @@
 """Stand-ins for a GPU: one that interprets the Triton kernels on CPU tensors, and one that only compiles them."""
 
 import contextlib
+import functools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -64,17 +65,17 @@ class Compiler(StandIn):
 class Interpreter(StandIn):
     """Needs TRITON_INTERPRET=1 from before Triton's import."""
 
+    has_ptx = False
+
     def __init__(self):
         super().__init__(CHIPS["sm_90"]._replace(multiprocessors=6))
 
     def load(self, function, arguments, options):
-        self.loaded.append(function)
-        return function
+        return functools.partial(function.run, warmup=False)
 
     def launch(self, kernel, programs, arguments):
-        self.launched.append(kernel)
         with np.errstate(all="ignore"):
-            kernel[(programs,)](*map(_as_on_a_gpu, arguments))
+            kernel(*map(_as_on_a_gpu, arguments), grid=(programs,))
 
 
 def _as_on_a_gpu(argument):
@@ -88,8 +89,19 @@ def _tensor(data, kind):
     return tl.tensor(triton.runtime.interpreter.TensorHandle(data, kind.scalar), kind)
 
 
+def _typed_as_bool(handle):
+    return type(handle)(handle.data, tl.int1) if handle.data.dtype == bool else handle
+
+
+def _convert_float(data, source, target, rounding):
+    """Between float32 and bfloat16, which is stored as uint16."""
+    if source == tl.bfloat16:
+        return data.astype(np.uint32) << 16
+    return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
+
+
 def complete_the_interpreter():
-    """It lacks libdevice, and it spends most of its time patching the language again at every call of a function."""
+    """It lacks libdevice, mistypes comparisons, truncates to bfloat16, and patches the language at every call."""
     interpreter = triton.runtime.interpreter
 
     def through_torch(function):
@@ -105,5 +117,9 @@ def complete_the_interpreter():
     for name in EXACT_FUNCTIONS:
         setattr(libdevice, name, through_torch(getattr(torch, name)))
     libdevice.rint = through_torch(torch.round)
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    builder, binary_op = interpreter.interpreter_builder, interpreter.interpreter_builder.binary_op
+    builder.binary_op = lambda *arguments: _typed_as_bool(binary_op(*arguments))
+    interpreter._convert_float = _convert_float
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)

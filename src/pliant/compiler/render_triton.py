@@ -17,12 +17,10 @@ from .render_c import element_offset
 POSITION = ("b", "h", "q", "kv")
 
 
-def render_module(functions: Iterable[str], coarse_tanh: bool = False) -> str:
-    imports = (
-        f"from {__package__}.triton_support import *\n"
-        f"from {__package__}.triton_support import {'coarse' if coarse_tanh else 'exact'}_tanh as fast_tanh\n"
-    )
-    return "\n\n".join([imports, *functions])
+def render_module(functions: Iterable[str], has_ptx: bool = False, coarse_tanh: bool = False) -> str:
+    tanh, gather = "coarse" if has_ptx and coarse_tanh else "exact", "direct" if has_ptx else "plain"
+    support = f"from {__package__}.triton_support import"
+    return "\n\n".join([f"{support} *\n{support} {tanh}_tanh as fast_tanh, {gather}_gather as gather\n", *functions])
 
 
 def render_function(name: str, arguments: Sequence[str], result: Node, layouts: Sequence[Layout]) -> str:
@@ -42,6 +40,11 @@ def pack_captures(captures: Sequence[Tensor], parameters: Sequence[Number]) -> t
 def rounds_every_step(*roots: Node) -> bool:
     """Whether the graphs forbid fusing a product into a sum. Triton can only be told so for a whole kernel."""
     return any(node.op == "fit" and node.value == node.dtype for node in walk(*roots))
+
+
+def varies_by_score(node: Node) -> bool:
+    """Whether the node is a whole tile, and not a row, a column or a scalar."""
+    return node.reads & ~(Axis.BATCH | Axis.HEAD) not in (Axis.NONE, Axis.QUERY, Axis.KEY)
 
 
 def _type(dtype: torch.dtype) -> str:
@@ -81,10 +84,8 @@ class _Body:
                 place = 1 + dimension + (self.layouts[slot].rank if node.op == "stride" else 0)
                 return f"captures[{slot}][{place}].to({held})"
             case "load":
-                slot = node.value[0]
-                return (
-                    f"tl.load(captures[{slot}][0] + {self.emit(element_offset(node, self.layouts[slot]))}).to({held})"
-                )
+                slot, load = node.value[0], "gather" if varies_by_score(node) else "tl.load"
+                return f"{load}(captures[{slot}][0] + {self.emit(element_offset(node, self.layouts[slot]))}).to({held})"
             case "cast":
                 return f"{args[0]}.to({held})"
             case "fit":

@@ -99,3 +99,24 @@ def exact_tanh(x: tl.tensor) -> tl.tensor:
 def coarse_tanh(x: tl.tensor) -> tl.tensor:
     """One NVIDIA instruction, good to 2^-11: a quarter of a bfloat16 rounding."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def plain_gather(pointers: tl.tensor) -> tl.tensor:
+    return tl.load(pointers)
+
+
+@triton.jit
+def direct_gather(pointers: tl.tensor) -> tl.tensor:
+    """On NVIDIA, each thread loads what its own scores need.
+
+    `tl.load` would take a whole tile through shared memory, for each stage of the pipeline.
+    """
+    stored: tl.constexpr = pointers.dtype.element_ty
+    bits: tl.constexpr = max(stored.primitive_bitwidth, 8)
+    addresses = [pointers.to(tl.int64)]
+    if bits == 64:
+        word = tl.inline_asm_elementwise("ld.global.nc.u64 $0, [$1];", "=l,l", addresses, tl.int64, True, 1)
+    else:
+        word = tl.inline_asm_elementwise(f"ld.global.nc.u{bits} $0, [$1];", "=r,l", addresses, tl.int32, True, 1)
+    return word != 0 if stored == tl.int1 else word.to(tl.core.get_int_dtype(bits, True)).to(stored, bitcast=True)

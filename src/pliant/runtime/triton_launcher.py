@@ -90,6 +90,11 @@ class Gpu:
         name = torch.get_device_module().get_device_name(self.index)
         return Chip(name, target, properties["max_shared_mem"], properties["multiprocessor_count"])
 
+    @property
+    def has_ptx(self) -> bool:
+        """Whether kernels may use the instructions of NVIDIA's cards since Ampere."""
+        return self.chip.target.backend == "cuda" and self.chip.target.arch >= 80
+
     def stream(self) -> int:
         return triton.runtime.driver.active.get_current_stream(self.index)
 

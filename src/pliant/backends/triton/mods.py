@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from ...compiler.derivative import Scatter, differentiate
 from ...compiler.exponent import exponent_of, on_raw_scores
-from ...compiler.graph import Axis, Node, const, named_input
+from ...compiler.graph import Axis, Node, const, named_input, walk
 from ...compiler.program import Program
 from ...compiler.render_c import dense_offset
-from ...compiler.render_triton import POSITION, render_function, render_module, rounds_every_step
+from ...compiler.render_triton import POSITION, render_function, render_module, rounds_every_step, varies_by_score
 from ...runtime.triton_launcher import Functions
 
 _SCORED = (*POSITION, "score", "scale")
@@ -32,10 +32,13 @@ class RenderedMods(NamedTuple):
     scatters: tuple[Target, ...]
     is_linear: bool  # whether the gradient of `q . k` is that of the score, times `gain`
     may_fuse: bool
+    heft: int  # operations on each score
 
 
 @functools.lru_cache(maxsize=1024)
-def render_mods(program: Program, trained: tuple[int, ...], scale_is_positive: bool, coarse_tanh: bool) -> RenderedMods:
+def render_mods(
+    program: Program, trained: tuple[int, ...], scale_is_positive: bool, has_ptx: bool, coarse_tanh: bool
+) -> RenderedMods:
     exponent, derivative = exponent_of(program.score, scale_is_positive), differentiate(program.score, trained)
     by_product = derivative.score * named_input("scale", program.score.dtype)
     by_product, *amounts = on_raw_scores([by_product, *(scatter.amount for scatter in derivative.scatters)])
@@ -53,10 +56,12 @@ def render_mods(program: Program, trained: tuple[int, ...], scale_is_positive: b
         graphs[f"amount{index}"] = (*_SCORED, "grad"), amount
         graphs[f"offset{index}"] = _SCORED, offset
     sources = [render_function(name, *graph, program.layouts) for name, graph in graphs.items()]
-    functions = Functions(render_module(sources, coarse_tanh))
+    functions = Functions(render_module(sources, has_ptx, coarse_tanh))
     targets = tuple(_target(functions, trained, *numbered) for numbered in enumerate(derivative.scatters))
     is_linear = slope is named_input("grad", slope.dtype)
-    return RenderedMods(functions, targets, is_linear, not rounds_every_step(program.visible, program.poisoned))
+    may_fuse = not rounds_every_step(program.visible, program.poisoned)
+    heft = sum(map(varies_by_score, walk(*(graph for _, graph in graphs.values()))))
+    return RenderedMods(functions, targets, is_linear, may_fuse, heft)
 
 
 def _split_off_gain(by_product: Node) -> tuple[Node, Node]:

@@ -111,7 +111,7 @@ class Step:
         return self.gpu.chip.name, triton.__version__, self._mods().functions.digest, repr(self.kind)
 
     def ranked(self) -> list[Tiling]:
-        return tilings.ranked(self.kind.work, self.gpu.chip)
+        return tilings.ranked(self.kind.work, self.gpu.chip, self._mods().heft)
 
     def fits(self, config: Tiling) -> bool:
         return tilings.fits(config, self.kind.work, self.gpu.chip)
@@ -158,16 +158,14 @@ class Step:
             return 0 if heads_differ or tiles.planes.shape[2] > 1 else LONGEST_SIDE, kv
         return (kv, q) if self.role is Role.KEY_GRADIENTS else (q, kv)
 
-    def _has_ampere_instructions(self) -> bool:
-        target = self.gpu.chip.target
-        return target.backend == "cuda" and target.arch >= 80
-
     def _mods(self) -> RenderedMods:
-        coarse_tanh = self.kind.dtype == torch.bfloat16 and self._has_ampere_instructions()
-        return render_mods(self.problem.mods.program, self.kind.trained, self.kind.scale_is_positive, coarse_tanh)
+        kind, program = self.kind, self.problem.mods.program
+        return render_mods(
+            program, kind.trained, kind.scale_is_positive, self.gpu.has_ptx, kind.dtype == torch.bfloat16
+        )
 
     def _precision(self) -> str:
         """Three TF32 products are as accurate as one in float32, and several times as fast."""
-        if self.kind.dtype != torch.float32 or not self._has_ampere_instructions():
+        if self.kind.dtype != torch.float32 or not self.gpu.has_ptx:
             return "ieee"
         return "tf32" if self.kind.allows_tf32 else "tf32x3"

@@ -12,6 +12,7 @@ _SIDES = LONGEST_SIDE, 64, 32, 16
 _WARP_ROWS = 16  # the fewest rows that a warp multiplies
 _MAX_THREADS = 1024
 _REGISTERS = 255  # of a thread
+_MAX_UNROLLED = 2048  # operations of mods in one thread's loop; more would spill, and compile for minutes
 _ROOMY_REGISTERS = 200  # leaves some for addresses and mods
 
 
@@ -68,7 +69,8 @@ _MEASURED_ON_HOPPER = {
 }
 
 
-def ranked(work: Work, chip: Chip) -> list[Tiling]:
+def ranked(work: Work, chip: Chip, heft: int) -> list[Tiling]:
+    """`heft` is how many operations the mods do on each score."""
     measured = None
     if chip.target.arch == 90 and work.itemsize == 2:
         measured = _MEASURED_ON_HOPPER.get((work.role, max(64, 1 << (max(work.columns) - 1).bit_length())))
@@ -76,7 +78,8 @@ def ranked(work: Work, chip: Chip) -> list[Tiling]:
     def demerits(tiling: Tiling) -> tuple[float, ...]:
         straddles_needlessly = work.straddles(tiling) and min(work.grain) >= 32
         excess = max(_registers(tiling, work, chip) - _ROOMY_REGISTERS, 0)
-        return straddles_needlessly, tiling != measured, excess, _cost(tiling, work, chip)
+        unrolled = max(heft * tiling.outer * tiling.inner // (tiling.warps * chip.target.warp_size), _MAX_UNROLLED)
+        return unrolled, straddles_needlessly, tiling != measured, excess, _cost(tiling, work, chip)
 
     return sorted(_candidates(work, chip), key=demerits)
 
