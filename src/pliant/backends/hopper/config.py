@@ -90,7 +90,7 @@ def backward_configs(operands: Operands, program: Program) -> list[BackwardConfi
     strips = len(extract_strips([program.score], (Axis.QUERY, Axis.DIAGONAL), _MAX_STRIPS)[1])
     width = max(operands.qk_width, operands.v_width)
     if width > 128:
-        return [BackwardConfig(64, 64, min(strips, 2), staged_octets=4, turns=False, previews=False)]
+        return [BackwardConfig(64, 64, 0, staged_octets=4, turns=False, previews=False)]
     short = [BackwardConfig(64, 128, strips, stages) for stages in (3, 2)]
     return [BackwardConfig(128, 128, strips), *short] if width <= 64 else short
 

@@ -1,0 +1,34 @@
+"""The demo, as a user runs it."""
+
+import re
+import sys
+
+import pytest
+import train_lm
+
+
+def run(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["train_lm.py", *map(str, arguments)])
+    train_lm.main()
+
+
+def test_the_loss_falls_on_a_users_documents(monkeypatch, capsys, tmp_path):
+    (tmp_path / "nested").mkdir()
+    (tmp_path / "windows.txt").write_bytes("\ufeffnaïve café\r\n".encode("utf-16") * 40)
+    (tmp_path / "nested" / "short").write_text("ab")
+    (tmp_path / "empty").touch()
+    (tmp_path / ".hidden").write_text("not a document")
+    run(monkeypatch, "--data", tmp_path, "--steps", 12)
+    printed = capsys.readouterr().out
+    assert printed.startswith("2 documents") and re.search(r"back end: (cpu|hopper|triton)\n", printed)
+    first, last = map(float, re.search(r"loss (\S+) -> (\S+)", printed).groups())
+    assert last < 0.7 * first
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("missing", "does not exist"), (".", "is empty"), (".file", "is not a folder")]
+)
+def test_a_folder_without_documents_is_an_error(monkeypatch, tmp_path, name, cause):
+    (tmp_path / ".file").write_text("hidden")
+    with pytest.raises(SystemExit, match=cause):
+        run(monkeypatch, "--data", tmp_path / name)

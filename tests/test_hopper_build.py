@@ -1,0 +1,104 @@
+"""Compiles the CUDA kernels, which needs no GPU, and reads ptxas's report."""
+
+import re
+
+import pytest
+import torch
+
+from pliant.backends.hopper import config, source
+from pliant.compiler.program import bind
+from pliant.compiler.tracer import trace
+from pliant.runtime.nvrtc import compile_source
+from pliant.sparsity import cuda_kernels
+
+pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="NVRTC comes with PyTorch's CUDA builds")
+
+LENGTH = 8192
+ids, slopes, table = torch.zeros(LENGTH, dtype=torch.int32), torch.zeros(16), torch.zeros(16, 257)
+causal = lambda b, h, q, k: q >= k
+MODS = {
+    "dense": (None, None),
+    "causal": (None, causal),
+    "documents": (None, lambda b, h, q, k: (q >= k) & (ids[q] == ids[k])),
+    "neighbourhood": (None, lambda b, h, q, k: ((q // 96 - k // 96).abs() < 7) & ((q % 96 - k % 96).abs() < 7)),
+    "alibi": (lambda s, b, h, q, k: s + slopes[h] * (k - q), causal),
+    "softcap": (lambda s, b, h, q, k: 30 * torch.tanh(s / 30), causal),
+    "relative_bias": (lambda s, b, h, q, k: s + table[h, (q - k).clamp(-128, 128) + 128], causal),
+}
+
+
+def program_of(score_mod, mask_mod):
+    return bind(trace(score_mod, mask_mod, torch.float32, torch.device("cpu")), (2, 16, LENGTH, LENGTH)).program
+
+
+def fitting(configs, operands):
+    return [choice for choice in configs if choice.shared_bytes(operands) <= config.MAX_SHARED_BYTES]
+
+
+def sources(name, qk_width, v_width, dtype=torch.bfloat16, trained=(), most=1):
+    program = program_of(*MODS[name])
+    operands = config.Operands(dtype, qk_width, v_width, MODS[name][1] is not None, True)
+    forward = fitting(config.forward_configs(operands, program), operands)[:most]
+    backward = fitting(config.backward_configs(operands, program), operands)[:most]
+    assert forward and backward
+    return [
+        *(source.forward_source(program, operands, choice, False) for choice in forward),
+        *(source.backward_source(program, operands, choice, trained) for choice in backward),
+    ]
+
+
+def complaints(log):
+    spills = [line for line in log.splitlines() if re.search(r"[1-9]\d* bytes spill", line)]
+    return spills + [line for line in log.splitlines() if re.search(r"C75\d\d|warning", line)]
+
+
+STANDARD = [
+    *((name, width, width, torch.bfloat16) for name in MODS for width in (64, 128)),
+    *(("causal", width, width, torch.float16) for width in (64, 128)),
+    *(("causal", *widths, torch.bfloat16) for widths in ((32, 32), (96, 96), (192, 128), (256, 256))),
+]
+
+
+@pytest.mark.parametrize(("name", "qk_width", "v_width", "dtype"), STANDARD, ids=str)
+def test_no_spills_and_no_serialised_products(name, qk_width, v_width, dtype):
+    for kernel in sources(name, qk_width, v_width, dtype):
+        assert complaints(compile_source(kernel).log) == [], kernel.name
+
+
+@pytest.mark.parametrize("width", [64, 128])
+def test_a_trained_bias_keeps_the_products_asynchronous(width):
+    assert "C75" not in compile_source(sources("relative_bias", width, width, trained=(0,))[1]).log
+
+
+def test_the_report_shows_a_kernel_that_is_short_of_registers():
+    program, operands = program_of(None, causal), config.Operands(torch.bfloat16, 64, 128, True, True)
+    cramped = config.ForwardConfig(192, 128, overlaps_values=True, max_strips=0)
+    assert complaints(compile_source(source.forward_source(program, operands, cramped, False)).log)
+
+
+def test_every_candidate_of_the_tuner_compiles():
+    for kernel in sources("relative_bias", 64, 64, most=None):
+        assert compile_source(kernel).cubin
+
+
+def test_some_candidate_fits_every_head_size_and_mod():
+    many = lambda s, b, h, q, k: (
+        s * table[h, (q - k) % 257] + table[0, k % 257] * s + table[1, (k - q) % 257] + table[2, q % 257]
+    )
+    program = program_of(many, causal)
+    for qk_width in range(16, config.MAX_WIDTH + 1, 16):
+        for v_width in range(16, config.MAX_WIDTH + 1, 16):
+            operands = config.Operands(torch.bfloat16, qk_width, v_width, True, True)
+            assert fitting(config.forward_configs(operands, program), operands), operands
+            assert fitting(config.backward_configs(operands, program), operands), operands
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_the_mask_kernels_compile(architecture):
+    program = program_of(*MODS["documents"])
+    for kernel in (
+        cuda_kernels.build_source(program, architecture),
+        cuda_kernels.pack_source(architecture),
+        source.plan_source(),
+    ):
+        assert complaints(compile_source(kernel).log) == []
