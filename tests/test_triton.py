@@ -15,7 +15,8 @@ from test_masks import blocks_of, hard_mods
 import pliant
 from pliant.backends import dispatch
 from pliant.errors import BackendError
-from pliant.sparsity import create, lists
+from pliant.sparsity import lists
+from pliant.torch_ops import masks
 
 pytest.importorskip("triton")
 from triton_stand_ins import Interpreter, complete_the_interpreter
@@ -272,7 +273,7 @@ def test_offsets_beyond_32_bits(backend):
 
 @pytest.mark.parametrize("name", hard_mods("cpu"))
 def test_built_masks_are_exact(backend, monkeypatch, name):
-    monkeypatch.setattr(create, "build_planes", triton_builder.build_planes)
+    monkeypatch.setattr(masks, "build_planes", triton_builder.build_planes)
     mask_mod, shape = hard_mods(backend.device)[name], (1, 1, 140, 300) if IS_INTERPRETED else (2, 2, 290, 300)
     dense = mask_mod(*grid(*shape, backend.device)).expand(shape)
     for size in [(24, 140)] if IS_INTERPRETED and name != "offset capture" else [(24, 140), (50, 7)]:
