@@ -97,6 +97,13 @@ class Module:
         return Kernel(function, threads, shared_bytes)
 
 
+def permanent_zero(stream_handle: int) -> int:
+    """The address of a word that is never freed. Not from PyTorch, whose allocator may be filling a graph's pool."""
+    address = checked(driver().cuMemAlloc(4))
+    checked(driver().cuMemsetD32Async(address, 0, 1, stream_handle))
+    return int(address)
+
+
 def architecture(index: int) -> str:
     return "sm_{}{}".format(*card(index).capability)
 

@@ -46,17 +46,12 @@ class BackwardConfig(NamedTuple):
     tile_keys: int
     max_strips: int
     stages: int = 2
-    staged_octets: int = 8  # of a warp's columns of dQ
-    turns: bool = True
-    early: bool = True
-    defers: bool = True
-    previews: bool = True
 
     def shared_bytes(self, operands: Operands) -> int:
         qk = 1 if self.tile_queries == 128 else 2 * ceil_div(operands.qk_width, 128)
         v = 2 * ceil_div(operands.v_width, 128) if self.tile_keys == 64 else ceil_div(operands.v_width, 64)
-        exchange = 2 * self.tile_keys * self.tile_queries // 64
-        rows = (self.tile_keys + self.stages * self.tile_queries) * (qk + v) + exchange + 32 * self.staged_octets
+        exchange, staging = 2 * self.tile_keys * self.tile_queries // 64, 2 * self.tile_keys
+        rows = (self.tile_keys + self.stages * self.tile_queries) * (qk + v) + exchange + staging
         floats = self.stages * 2 * self.tile_queries + 8 * self.max_strips * (self.tile_queries + 32)
         return _with_the_rest(rows, floats)
 
@@ -90,8 +85,8 @@ def backward_configs(operands: Operands, program: Program) -> list[BackwardConfi
     strips = len(extract_strips([program.score], (Axis.QUERY, Axis.DIAGONAL), _MAX_STRIPS)[1])
     width = max(operands.qk_width, operands.v_width)
     if width > 128:
-        return [BackwardConfig(64, 64, 0, staged_octets=4, turns=False, previews=False)]
-    short = [BackwardConfig(64, 128, strips, stages) for stages in (3, 2)]
+        return [BackwardConfig(64, 64, max_strips=0)]
+    short = [BackwardConfig(64, 128, strips, stages) for stages in (2, 3)]
     return [BackwardConfig(128, 128, strips), *short] if width <= 64 else short
 
 

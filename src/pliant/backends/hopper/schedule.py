@@ -17,15 +17,17 @@ _LAST_SECTION_WAVES = 3
 class Schedule(NamedTuple):
     argument: bytes
     blocks: int
-    ticket: Tensor
+    ticket: Tensor | None  # to be held until the launch
 
 
 def schedule_for(
     batch: int, heads: int, heads_per_stream: int, lines: int, section_streams: int, stream: cuda.Stream
 ) -> Schedule:
     sizes, blocks = _sections(batch, heads, heads_per_stream, lines, section_streams, stream.index)
+    if not stream.is_capturing:
+        return Schedule(_ticket_of(stream.index, stream.handle) + sizes, blocks, None)
     # Replays of a graph may overlap other work of the stream that captured it, so a graph has a ticket of its own.
-    ticket = (_new_ticket if stream.is_capturing else _ticket_of)(stream.index, stream.handle)
+    ticket = torch.zeros(1, dtype=torch.int32, device=torch.device("cuda", stream.index))
     return Schedule(struct.pack("q", ticket.data_ptr()) + sizes, blocks, ticket)
 
 
@@ -41,8 +43,6 @@ def _sections(
     return struct.pack("6I", *sizes), min(streams * lines, multiprocessors)
 
 
-def _new_ticket(index: int, stream_handle: int) -> Tensor:
-    return torch.zeros(1, dtype=torch.int32, device=torch.device("cuda", index))
-
-
-_ticket_of = functools.cache(_new_ticket)
+@functools.cache
+def _ticket_of(index: int, stream_handle: int) -> bytes:
+    return struct.pack("q", cuda.permanent_zero(stream_handle))

@@ -50,7 +50,6 @@ def backward_source(program: Program, operands: Operands, config: BackwardConfig
     scatters = list(map(Scatter, parts[::2], parts[1::2]))
     mods = _Mods(program, operands, slope, Axis.QUERY, config.max_strips)
     counts = {"scatters": len(scatters), "trained_captures": len(trained)}
-    counts["scatters_read_score"] = any(node.reads & Axis.SCORE for node in parts)
     constants = {**mods.constants, **counts, "keys_are_rows": True}
     rendered = [_scatter(i, scatter, trained.index(scatter.slot), program) for i, scatter in enumerate(scatters)]
     generated = {

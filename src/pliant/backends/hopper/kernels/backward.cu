@@ -12,10 +12,13 @@
 // In shared memory, tiles are padded with zeros until the groups can halve them.
 constexpr int QK_PADDED = DQ_IS_SPLIT_BY_ROWS ? 64 : 128 * DQ_CHUNKS;
 constexpr int V_PADDED = GROUPS_SHARE_ROWS ? (V_WIDTH + 127) / 128 * 128 : V_WIDTH;
-constexpr int DK_COLUMNS = GROUPS_SHARE_ROWS ? QK_PADDED / 2 : QK_WIDTH, DV_COLUMNS = GROUPS_SHARE_ROWS ? V_PADDED / 2 : V_WIDTH;
+constexpr int DK_COLUMNS = GROUPS_SHARE_ROWS ? QK_PADDED / 2 : QK_WIDTH;
+constexpr int DV_COLUMNS = GROUPS_SHARE_ROWS ? V_PADDED / 2 : V_WIDTH;
+constexpr int STAGED_OCTETS = GROUPS_SHARE_ROWS ? 4 : 8;  // of a warp's columns of dQ: all that there is room for
 constexpr bool PRELOADS_LOG_SUMS = COLUMNS <= 64;  // a wider tile leaves no registers for them
-// Weights can replace the scores while dP is still being computed, unless a derivative has need of those.
-constexpr bool WEIGHS_EARLY = EARLY && !HAS_SLOPE && !SCATTERS_READ_SCORE;
+
+// Named barriers. Barrier 0 is the whole block's.
+enum { EXCHANGE_BARRIERS = 1, TURN_BARRIERS = 5, MEETING_BARRIER = 7 };
 
 struct Arguments {
   Schedule schedule;
@@ -46,7 +49,8 @@ DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args) 
   NO_UNROLL for (u32 n = 0, count = 0;; ++n) {
     const Step step = shared.queue.pop(n);
     const bool has_tile = step.kind() != SKIPPED;
-    shared.queries.send(n, has_tile ? shared.query->BYTES + shared.grad_out->BYTES + sizeof(Statistics) : 0, [&](u32 stage, Barrier& done) {
+    constexpr int BYTES = sizeof(*shared.query) + sizeof(*shared.grad_out) + sizeof(Statistics);
+    shared.queries.send(n, has_tile ? BYTES : 0, [&](u32 stage, Barrier& done) {
       shared.steps[stage] = step;
       if (!has_tile) return;
       load_tile(shared.query[stage], maps.query, {step.b, step.h, step.q}, done);
@@ -54,7 +58,8 @@ DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args) 
       load_whole(shared.statistics[stage], args.tiles.statistics + args.tiles.index(step.b, step.h, step.q), done);
     });
     if (step.is(Step::DONE)) return;
-    if (has_tile && step.is(Step::FIRST)) {  // after the first queries, which need not wait for the previous item to end
+    // The keys follow the first queries, since those need not wait for the previous item to end.
+    if (has_tile && step.is(Step::FIRST)) {
       const Row first{step.b * args.kv_batch_step, int(u32(step.h) / args.heads_per_kv_head), step.kv()};
       shared.keys.send(count++, shared.key.BYTES + shared.value.BYTES, [&](u32, Barrier& done) {
         load_tile(shared.key, maps.key, first, done);
@@ -72,7 +77,8 @@ struct Preview {
   float2 minus_expected[COLUMNS / 8], log_sums[COLUMNS / 8];
 };
 
-// The groups take turns at S and dP, so that they run half a tile apart, and one's arithmetic meets the other's products:
+// The groups take turns at S and dP, so that they run half a tile apart, and one's arithmetic meets the other's
+// products:
 //
 //     group 0    S dP | P dS | dV dK    dQ | S dP | P dS
 //     group 1         | S dP | P dS | dV dK    dQ | S dP
@@ -96,7 +102,7 @@ class Consumer {
         scatters(masking.captures, args.gradients) {}
 
   DEVICE void run() {
-    if (TURNS && group == 1) pass_turn();
+    if (!GROUPS_SHARE_ROWS && group == 1) pass_turn();
     for (Step first = receive_step(); !first.is(Step::DONE); first = receive_step()) {
       fill(grad_key, 0), fill(grad_value, 0);
       if (first.kind() == SKIPPED) signal_exchange(), await_exchange(), shared.queries.release(n++);
@@ -122,11 +128,11 @@ class Consumer {
   DEVICE bool take_tile() {
     const Step step = next.step;
     start_scores();
-    if (DEFERS && !step.is(Step::FIRST)) send_grad_query();
-    if (WEIGHS_EARLY) mma_wait<1>(), pin(scores), by_kind([&](auto kind) { weigh(kind); });
+    if (!step.is(Step::FIRST)) send_grad_query();
     mma_wait<0>(), pin(scores), pin(grads);
-    if (WEIGHS_EARLY && !SCATTERS) differentiate(Case<FULL>{});
-    else by_kind([&](auto kind) { differentiate(kind); });
+    if (step.kind() == FULL) differentiate<false, false>();
+    else if ((SCORE_NEEDS_CLAMP || SCATTERS) && step.kind() == MIXED) differentiate<true, true>();
+    else differentiate<true, false>();
 
     float grad_query[4 * DQ_OCTETS];
     if constexpr (GROUPS_SHARE_ROWS) start_gradients_of_shared_keys(grad_query);
@@ -134,11 +140,9 @@ class Consumer {
     mma_wait<1>(), pin(grad_key), pin(grad_value);
     if (!GROUPS_SHARE_ROWS) pin(weights), pin(grad_scores);
     shared.queries.release(n++);
-    if (PREVIEWS) preview();
+    preview();
     mma_wait<0>(), pin(grad_query);
     stage_grad_query(step, grad_query);
-    if (!DEFERS && !step.is(Step::LAST)) send_grad_query();
-    if (!PREVIEWS) preview();
     return !step.is(Step::LAST);
   }
 
@@ -152,69 +156,56 @@ class Consumer {
     next.visibility = masking.visibility(next.step, warp);
     shared.strips[warp].fill(masking.captures, Patch(masking.blocks, next.step, warp), args.tiles.scale);
     UNROLL for (int octet = 0; octet < COLUMNS / 8; ++octet) {
-      next.minus_expected[octet] = of_queries(shared.statistics[n % STAGES].minus_expected, octet);
-      if (PRELOADS_LOG_SUMS) next.log_sums[octet] = of_queries(shared.statistics[n % STAGES].log_sum, octet);
+      next.minus_expected[octet] = of_queries(statistics().minus_expected, octet);
+      if (PRELOADS_LOG_SUMS) next.log_sums[octet] = of_queries(statistics().log_sum, octet);
     }
   }
 
+  DEVICE const Statistics& statistics() const { return shared.statistics[n % STAGES]; }
+  DEVICE static float side_of(float2 pair, int i) { return i % 2 ? pair.y : pair.x; }
   DEVICE float2 of_queries(const float* statistic, int octet) const {
     return reinterpret_cast<const float2*>(statistic + first_column_of(warp))[4 * octet + lane() % 4];
   }
 
   // Starts S = K Q^T, and dP = V dO^T on top of each query's `minus_expected`.
   DEVICE void start_scores() {
-    UNROLL for (int i = 0; i < SCORES; ++i) grads[i] = i % 2 ? next.minus_expected[i / 4].y : next.minus_expected[i / 4].x;
+    UNROLL for (int i = 0; i < SCORES; ++i) grads[i] = side_of(next.minus_expected[i / 4], i);
     pin(grads);
     const int row = GROUPS_SHARE_ROWS ? 0 : 64 * group, column = first_column_of(warp);
-    if (TURNS) await_turn();
+    if (!GROUPS_SHARE_ROWS) await_turn();
     start_dot_rows<QK_WIDTH>(scores, Operand(shared.key, row), Operand(shared.query[n % STAGES], column));
     start_dot_rows<V_WIDTH>(grads, Operand(shared.value, row), Operand(shared.grad_out[n % STAGES], column), true);
-    if (TURNS) pass_turn();
+    if (!GROUPS_SHARE_ROWS) pass_turn();
   }
 
-  DEVICE void await_turn() { named_sync(5 + group, 32 * WARPS); }
-  DEVICE void pass_turn() { named_arrive(6 - group, 32 * WARPS); }
-
-  template <Kind KIND> struct Case {
-    static constexpr bool HIDES = KIND != FULL, CLAMPED = KIND == MIXED;
-  };
-
-  // Runs `action` as compiled for the present tile's kind.
-  template <class Action> DEVICE void by_kind(Action action) {
-    if (next.step.kind() == FULL) action(Case<FULL>{});
-    else if ((SCORE_NEEDS_CLAMP || SCATTERS) && next.step.kind() == MIXED) action(Case<MIXED>{});
-    else action(Case<PARTIAL>{});
-  }
-
-  template <class Case> DEVICE float unless_hidden(int i, float x) const { return Case::HIDES ? next.visibility.apply(i, x, 0) : x; }
-
-  template <class Case> DEVICE float weight_at(int i) const {
-    const Position p = Patch(masking.blocks, next.step, warp).at<Case::CLAMPED>(i);
-    const float2 log_sum = PRELOADS_LOG_SUMS ? next.log_sums[i / 4] : of_queries(shared.statistics[n % STAGES].log_sum, i / 4);
-    const float exponent = logit(masking.captures, AT(p), scores[i], args.tiles.scale, shared.strips[warp].at(i).values);
-    return unless_hidden<Case>(i, fast::exp2(exponent * exponent_factor(masking.captures, args.tiles.scale) - (i % 2 ? log_sum.y : log_sum.x)));
-  }
-
-  template <class Case> DEVICE void weigh(Case) {
-    UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = weight_at<Case>(i);
-    pin(scores);
-  }
+  DEVICE void await_turn() { named_sync(TURN_BARRIERS + group, 32 * WARPS); }
+  DEVICE void pass_turn() { named_arrive(TURN_BARRIERS + 1 - group, 32 * WARPS); }
 
   // From S and dP to the weights P and the gradients of the raw scores, dS.
-  template <class Case> DEVICE void differentiate(Case) {
+  template <bool HIDES, bool CLAMPED> DEVICE void differentiate() {
+    const Captures& captures = masking.captures;
     const Patch patch(masking.blocks, next.step, warp);
+    const float scale = args.tiles.scale, factor = exponent_factor(captures, scale);
+    const auto unless_hidden = [&](int i, float x) { return HIDES ? next.visibility.apply(i, x, 0) : x; };
     UNROLL for (int pair = 0; pair < SCORES / 2; ++pair) {
       float weight[2], grad_raw[2];
       UNROLL for (int side = 0; side < 2; ++side) {
         const int i = 2 * pair + side;
-        weight[side] = WEIGHS_EARLY ? scores[i] : weight_at<Case>(i);
+        const Position p = patch.at<CLAMPED>(i);
+        const StripValues strips = shared.strips[warp].at(i);
+        const float exponent = logit(captures, AT(p), scores[i], scale, strips.values) * factor - log_sum_at(i);
+        weight[side] = unless_hidden(i, fast::exp2(exponent));
         grads[i] *= weight[side];
-        grad_raw[side] = grad_score(masking.captures, AT(patch.at<Case::CLAMPED>(i)), scores[i], args.tiles.scale, shared.strips[warp].at(i).values, grads[i]);
-        if (HAS_SLOPE) grad_raw[side] = unless_hidden<Case>(i, grad_raw[side]);  // there, a slope may be anything
+        grad_raw[side] = grad_score(captures, AT(p), scores[i], scale, strips.values, grads[i]);
+        if (HAS_SLOPE) grad_raw[side] = unless_hidden(i, grad_raw[side]);  // there, a slope may be anything
       }
       weights[pair] = pack(weight[0], weight[1]), grad_scores[pair] = pack(grad_raw[0], grad_raw[1]);
     }
-    scatters.each([&](auto& scatter) { scatter.template add<Case::CLAMPED>(patch, grads, scores, args.tiles.scale); });
+    scatters.each([&](auto& scatter) { scatter.template add<CLAMPED>(patch, grads, scores, scale); });
+  }
+
+  DEVICE float log_sum_at(int i) const {
+    return side_of(PRELOADS_LOG_SUMS ? next.log_sums[i / 4] : of_queries(statistics().log_sum, i / 4), i);
   }
 
   // dQ sums over the keys of both groups, so they exchange dS, and each computes half of it. It goes last, to give
@@ -232,19 +223,21 @@ class Consumer {
 
   template <int N> DEVICE void start_gradients_of_shared_keys(float (&grad_query)[N]) {
     auto& [all_grad_scores, all_weights] = shared.exchange;
-    named_sync(7, 32 * WARPS);  // the other group has read the previous tile's
+    named_sync(MEETING_BARRIER, 32 * WARPS);  // the other group has read the previous tile's
     stash<0, COLUMNS>(all_grad_scores, first_row_of(warp), first_column_of(warp), grad_scores);
     stash<0, COLUMNS>(all_weights, first_row_of(warp), first_column_of(warp), weights);
-    fence_async(), named_sync(7, 32 * WARPS);
+    fence_async(), named_sync(MEETING_BARRIER, 32 * WARPS);
     const int qk_chunk = group * DK_COLUMNS / 64, v_chunk = group * DV_COLUMNS / 64;
-    start_weighted_sum<TILE_QUERIES>(grad_value, Operand(all_weights), Operand(shared.grad_out[n % STAGES], 0, v_chunk));
-    start_weighted_sum<TILE_QUERIES>(grad_key, Operand(all_grad_scores), Operand(shared.query[n % STAGES], 0, qk_chunk));
+    start_weighted_sum<TILE_QUERIES>(grad_value, Operand(all_weights),
+                                     Operand(shared.grad_out[n % STAGES], 0, v_chunk));
+    start_weighted_sum<TILE_QUERIES>(grad_key, Operand(all_grad_scores),
+                                     Operand(shared.query[n % STAGES], 0, qk_chunk));
     start_dot_columns<TILE_KEYS>(grad_query, Operand(all_grad_scores), Operand(shared.key, 0, qk_chunk));
   }
 
   // Each group has a barrier for even tiles and one for odd ones, since the other may be a whole signal ahead.
-  DEVICE void signal_exchange() { named_arrive(1 + n % 2 * 2 + (1 - group), 32 * WARPS); }
-  DEVICE void await_exchange() { named_sync(1 + n % 2 * 2 + group, 32 * WARPS); }
+  DEVICE void signal_exchange() { named_arrive(EXCHANGE_BARRIERS + n % 2 * 2 + (1 - group), 32 * WARPS); }
+  DEVICE void await_exchange() { named_sync(EXCHANGE_BARRIERS + n % 2 * 2 + group, 32 * WARPS); }
 
   // The copy engine adds what fits in the staging buffer. Atomics, which are slower, add the rest.
   DEVICE void stage_grad_query(Step step, const float (&x)[4 * DQ_OCTETS]) {
@@ -271,8 +264,9 @@ class Consumer {
   }
 };
 
-extern "C" __global__ __launch_bounds__(128 + 32 * WARPS, 1) void backward(
-    const __grid_constant__ Maps maps, const __grid_constant__ Arguments args, const __grid_constant__ Masking masking) {
+extern "C" __global__ __launch_bounds__(128 + 32 * WARPS, 1) void backward(const __grid_constant__ Maps maps,
+                                                                           const __grid_constant__ Arguments args,
+                                                                           const __grid_constant__ Masking masking) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) shared.queue.channel.init(1), shared.keys.init(WARPS), shared.queries.init(WARPS);

@@ -60,8 +60,8 @@ class Consumer {
   const Arguments& args;
   const Masking& masking;
   const int warp, group;
-  u32 n = 0, count = ~0u; // of tiles and of items
-  Step item;              // the first step of the item that `out` belongs to
+  u32 n = 0, count = ~0u;  // of tiles and of items
+  Step item;               // the first step of the item that `out` belongs to
   bool out_is_stale = true;
   Softmax softmax;
   float scores[SCORES], out[V_WIDTH / 2];
@@ -98,7 +98,8 @@ class Consumer {
     modify_scores(step, visibility);
     u32 new_weights[SCORES / 2];
     float shrink[2];
-    const bool moved = softmax.weigh(new_weights, scores, exponent_factor(masking.captures, args.scale), step.is(Step::FIRST), shrink);
+    const bool moved =
+        softmax.weigh(new_weights, scores, exponent_factor(masking.captures, args.scale), step.is(Step::FIRST), shrink);
     if (OVERLAPS_VALUES) retire_values(step, finished);
     // ptxas would merge a plain copy into registers that a product is still reading, and then serialise all products.
     UNROLL for (int i = 0; i < SCORES / 2; ++i) weights[i] = new_weights[i] ^ (OVERLAPS_VALUES ? args.zero : 0);
@@ -126,7 +127,8 @@ class Consumer {
   }
 
   DEVICE void start_scores() {
-    start_dot_rows<QK_WIDTH>(scores, Operand(shared.query[count % QUERY_STAGES], 64 * group), Operand(shared.key[n % STAGES]));
+    start_dot_rows<QK_WIDTH>(scores, Operand(shared.query[count % QUERY_STAGES], 64 * group),
+                             Operand(shared.key[n % STAGES]));
   }
 
   DEVICE void finish_scores(Step step) {
@@ -157,16 +159,19 @@ class Consumer {
 
   template <bool CLAMPED> DEVICE void apply_score_mod(const Patch& patch) {
     UNROLL for (int i = 0; i < SCORES; ++i)
-      scores[i] = logit(masking.captures, AT(patch.at<CLAMPED>(i)), scores[i], args.scale, shared.strips[warp].at(i).values);
+      scores[i] =
+          logit(masking.captures, AT(patch.at<CLAMPED>(i)), scores[i], args.scale, shared.strips[warp].at(i).values);
   }
 
   DEVICE void write_rows(const Softmax& rows) {
     float inverse[2];
     UNROLL for (int half = 0; half < 2; ++half) inverse[half] = __fdividef(1, write_statistics(rows, half));
     u32 pairs[V_WIDTH / 4];
-    UNROLL for (int i = 0; i < V_WIDTH / 4; ++i) pairs[i] = pack(out[2 * i] * inverse[i % 2], out[2 * i + 1] * inverse[i % 2]);
+    UNROLL for (int i = 0; i < V_WIDTH / 4; ++i)
+      pairs[i] = pack(out[2 * i] * inverse[i % 2], out[2 * i + 1] * inverse[i % 2]);
+    // A row that saw nothing is zero, even beside values that are not finite.
     if (__any_sync(WHOLE_WARP, fmaxf(inverse[0], inverse[1]) == infinity())) {
-      UNROLL for (int i = 0; i < V_WIDTH / 4; ++i) pairs[i] = inverse[i % 2] == infinity() ? 0 : pairs[i];  // saw nothing
+      UNROLL for (int i = 0; i < V_WIDTH / 4; ++i) pairs[i] = inverse[i % 2] == infinity() ? 0 : pairs[i];
     }
     store_rows(maps.out, {item.b, item.h, item.q + 16 * warp}, shared.staging[warp], pairs);
   }
@@ -177,7 +182,8 @@ class Consumer {
     const int q = item.q + 16 * warp + lane() / 4 + 8 * half;
     float total = row_sum(rows.total[half]);
     if (q >= blocks.q_len) return total;
-    if (MASKED && item.is(Step::BROKEN) && blocks.is_broken(blocks.slice(item.b, item.h), q / blocks.q_size)) total = not_a_number();
+    if (MASKED && item.is(Step::BROKEN) && blocks.is_broken(blocks.slice(item.b, item.h), q / blocks.q_size))
+      total = not_a_number();
     if (lane() % 4 == 0) {
       const i64 at = (i64(item.b) * args.heads + item.h) * blocks.q_len + q;
       args.lse[at] = rows.log_sum(half, total);
@@ -187,11 +193,13 @@ class Consumer {
   }
 };
 
-extern "C" __global__ __launch_bounds__(128 * (GROUPS + 1), 1) void forward(
-    const __grid_constant__ Maps maps, const __grid_constant__ Arguments args, const __grid_constant__ Masking masking) {
+extern "C" __global__ __launch_bounds__(128 * (GROUPS + 1), 1) void forward(const __grid_constant__ Maps maps,
+                                                                            const __grid_constant__ Arguments args,
+                                                                            const __grid_constant__ Masking masking) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  if (threadIdx.x == 0) shared.queue.channel.init(1), shared.queries.init(WARPS), shared.keys.init(WARPS), shared.values.init(WARPS);
+  if (threadIdx.x == 0)
+    shared.queue.channel.init(1), shared.queries.init(WARPS), shared.keys.init(WARPS), shared.values.init(WARPS);
   fence_async();
   __syncthreads();
 

@@ -15,11 +15,17 @@ DEVICE constexpr int element_at(int half, int rank) { return rank / 2 * 4 + half
 
 DEVICE void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void mma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // The compiler does not know that products are asynchronous. This keeps it from moving or reusing their registers.
-template <int N> DEVICE void pin(float (&x)[N]) { UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i])::"memory"); }
-template <int N> DEVICE void pin(u32 (&x)[N]) { UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(x[i])::"memory"); }
+template <int N> DEVICE void pin(float (&x)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i])::"memory");
+}
+template <int N> DEVICE void pin(u32 (&x)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(x[i])::"memory");
+}
 template <int N> DEVICE void fill(float (&x)[N], float value) { UNROLL for (int i = 0; i < N; ++i) x[i] = value; }
 
 // Part of a tile, as the tensor cores address it.
@@ -39,7 +45,8 @@ template <int ROWS> struct Operand {
 };
 
 // Starts result = a b^T, or result += a b^T, over the first WIDTH columns of both.
-template <int WIDTH, int N, class A, class B> DEVICE void start_dot_rows(float (&result)[N], A a, B b, bool adds = false) {
+template <int WIDTH, int N, class A, class B>
+DEVICE void start_dot_rows(float (&result)[N], A a, B b, bool adds = false) {
   mma_fence();
   UNROLL for (int k = 0; k < WIDTH; k += 16) mma_shared<0, 0>(result, a.at_column(k), b.at_column(k), adds || k > 0);
   mma_commit();
@@ -60,14 +67,11 @@ template <int ROWS, int N, class A, class B> DEVICE void start_weighted_sum(floa
 }
 
 // Starts sum += a b, or sum = a b, where a is a packed accumulator.
-template <int N, int PAIRS, class B> DEVICE void start_weighted_sum(float (&sum)[N], u32 (&a)[PAIRS], B b, bool adds = true) {
+template <int N, int PAIRS, class B>
+DEVICE void start_weighted_sum(float (&sum)[N], u32 (&a)[PAIRS], B b, bool adds = true) {
   pin(sum), pin(a), mma_fence();
   UNROLL for (int k = 0; k < PAIRS / 4; ++k) mma_registers(sum, a + 4 * k, b.at_row(16 * k), adds || k > 0);
   mma_commit();
-}
-
-template <int N> DEVICE void pack_all(u32 (&pairs)[N / 2], const float (&x)[N]) {
-  UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = pack(x[2 * i], x[2 * i + 1]);
 }
 
 // Writes columns [FIRST, END) of a warp's packed rows into a tile. `first_column` is under 64.
@@ -77,15 +81,16 @@ DEVICE void stash(Tile<ROWS, WIDTH>& tile, int first_row, int first_column, cons
   UNROLL for (int n = 0; n < (END - FIRST) / 16; ++n) {
     const u32* four = pairs + FIRST / 4 + 4 * n;
     const u32 swizzled = (first_column / 8 + n % 4 * 2 + lane() / 16) ^ (lane() % 8);
+    const u32 address = row + n / 4 * tile.CHUNK_BYTES + 16 * swizzled;
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 ::"r"(row + n / 4 * tile.CHUNK_BYTES + 16 * swizzled), "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3])
-                 : "memory");
+                 ::"r"(address), "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]) : "memory");
   }
 }
 
 // A warp writes its 16 rows to global memory through a staging tile of its own, so that no barrier spans warps.
 template <int FIRST = 0, int WIDTH, int PAIRS>
-DEVICE void store_rows(const TensorMap& map, Row first, Tile<16, WIDTH>& staging, const u32 (&pairs)[PAIRS], int first_chunk = 0) {
+DEVICE void store_rows(const TensorMap& map, Row first, Tile<16, WIDTH>& staging, const u32 (&pairs)[PAIRS],
+                       int first_chunk = 0) {
   constexpr int END = FIRST + WIDTH < 4 * PAIRS ? FIRST + WIDTH : 4 * PAIRS;
   reclaim_staging();
   stash<FIRST, END>(staging, 0, 0, pairs);

@@ -98,7 +98,8 @@ DEVICE void read_blocks(const Patch& patch, int row, u32& full, u32& partial) {
 DEVICE Visibility evaluate_visibility(const Captures& captures, const Patch& patch, Kind kind) {
   if (MASKED && kind == PARTIAL) return ask_mask_mod<false>(captures, patch);
   Bits full, partial;
-  UNROLL for (int half = 0; half < 2; ++half) read_blocks(patch, patch.row + 8 * half, full.rows[half], partial.rows[half]);
+  UNROLL for (int half = 0; half < 2; ++half)
+    read_blocks(patch, patch.row + 8 * half, full.rows[half], partial.rows[half]);
   if (!MASKED || !__any_sync(WHOLE_WARP, partial.any())) return {full, {}};
   const Visibility asked = ask_mask_mod<true>(captures, patch);
   return {full | (partial & asked.visible), partial & asked.poisoned};
@@ -114,7 +115,8 @@ struct Stencils {
   DEVICE Bits* of(const Plan& plan, Step step, int warp) const {
     const int q_tile = step.q / TILE_QUERIES, kv_tile = step.kv() / TILE_KEYS;
     const int line = (step.b * batch_step + step.h * head_step) * plan.lines + (KEYS_ARE_ROWS ? kv_tile : q_tile);
-    return bits + i64(line * plan.tiles_per_line + (KEYS_ARE_ROWS ? q_tile : kv_tile)) * (32 * WARPS) + (32 * warp + lane());
+    return bits + i64(line * plan.tiles_per_line + (KEYS_ARE_ROWS ? q_tile : kv_tile)) * (32 * WARPS) +
+           (32 * warp + lane());
   }
 };
 
@@ -144,7 +146,8 @@ extern "C" __global__ void cut_stencils(const __grid_constant__ Masking masking,
       const Kind kind = kind_in(kinds[tile / 32], tile % 32);
       const Step step = step_at(b, h, line, tile, kind, masking.blocks);
       if (kind == PARTIAL || kind == MIXED)
-        *masking.stencils.of(plan, step, warp) = evaluate_visibility(masking.captures, Patch(masking.blocks, step, warp), kind).visible;
+        *masking.stencils.of(plan, step, warp) =
+            evaluate_visibility(masking.captures, Patch(masking.blocks, step, warp), kind).visible;
     }
   }
 }

@@ -44,7 +44,8 @@ struct Barrier {
   }
   DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_of(this)) : "memory"); }
   DEVICE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address_of(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address_of(this)), "r"(bytes)
+                 : "memory");
   }
   DEVICE void wait(u32 parity) {
     asm volatile("{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN;}"
@@ -52,8 +53,8 @@ struct Barrier {
   }
 };
 
-// Guards a ring of buffers between one sending thread and the warps that receive. Both sides count messages from zero, and
-// message n uses buffer n % STAGES.
+// Guards a ring of buffers between one sending thread and the warps that receive. Both sides count messages from zero,
+// and message n uses buffer n % STAGES.
 template <int STAGES> struct Channel {
   Barrier filled[STAGES], emptied[STAGES];
 
@@ -77,9 +78,11 @@ template <int STAGES> struct Channel {
 // A row of a [batch, heads, length, width] tensor.
 struct Row { int b, h, position; };
 
-template <int ROWS, int WIDTH> DEVICE void load_tile(Tile<ROWS, WIDTH>& tile, const TensorMap& map, Row first, Barrier& done) {
+template <int ROWS, int WIDTH>
+DEVICE void load_tile(Tile<ROWS, WIDTH>& tile, const TensorMap& map, Row first, Barrier& done) {
   UNROLL for (int chunk = 0; chunk < chunks_of(WIDTH); ++chunk)
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3, %4, %5}], [%6];"
                  ::"r"(address_of(&tile) + chunk * tile.CHUNK_BYTES), "l"(&map), "r"(chunk * 64), "r"(first.position),
                  "r"(first.h), "r"(first.b), "r"(address_of(&done)) : "memory");
 }
@@ -100,7 +103,8 @@ template <class T> DEVICE void add_floats(void* global, const T& shared) {
 }
 
 DEVICE void add_atomically(float4& global, float4 x) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&global), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w) : "memory");
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&global), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
+               : "memory");
 }
 
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

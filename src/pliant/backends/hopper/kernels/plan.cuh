@@ -17,7 +17,9 @@ struct Blocks {
   int q_len, kv_len, q_size, kv_size, rows, words;
 
   MOD_FUNCTION int slice(int b, int h) const { return b * batch_step + h * head_step; }
-  MOD_FUNCTION const uint2* row(int slice, int query_block) const { return planes + (i64(slice) * rows + query_block) * words; }
+  MOD_FUNCTION const uint2* row(int slice, int query_block) const {
+    return planes + (i64(slice) * rows + query_block) * words;
+  }
   MOD_FUNCTION bool is_broken(int slice, int query_block) const {
     const uint2 first = *row(slice, query_block);
     return first.y & ~first.x & 1;
@@ -37,7 +39,9 @@ struct Plan {
   int lines, tiles_per_line;
 
   MOD_FUNCTION int words() const { return u32(tiles_per_line + 31) / 32; }
-  MOD_FUNCTION uint2* kinds_of(int slice, int line) const { return kinds + u64(u32(slice * lines + line)) * u32(words()); }
+  MOD_FUNCTION uint2* kinds_of(int slice, int line) const {
+    return kinds + u64(u32(slice * lines + line)) * u32(words());
+  }
 };
 
 MOD_FUNCTION Kind kind_in(uint2 word, int bit) { return Kind((word.x >> bit & 1) | (word.y >> bit & 1) << 1); }

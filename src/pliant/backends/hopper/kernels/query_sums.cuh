@@ -8,8 +8,8 @@ struct alignas(16) Statistics {
   float minus_expected[TILE_QUERIES];  // the gradient of lse, less the weighted mean of the weights' gradients
 };
 
-// Each of the two warpgroups computes half of a tile of dQ: 64 of its 128 rows, or else half of its columns. The float32
-// sum is kept in the order of their registers, so that each warp adds one contiguous piece.
+// Each of the two warpgroups computes half of a tile of dQ: 64 of its 128 rows, or else half of its columns. The
+// float32 sum is kept in the order of their registers, so that each warp adds one contiguous piece.
 constexpr bool DQ_IS_SPLIT_BY_ROWS = TILE_QUERIES == 128;
 constexpr int DQ_CHUNKS = (chunks_of(QK_WIDTH) + 1) / 2, DQ_OCTETS = 8 * DQ_CHUNKS;  // of one warpgroup's columns
 struct WarpSum { float4 elements[DQ_OCTETS][32]; };
@@ -31,7 +31,8 @@ struct QueryTiles {
 
   DEVICE u32 index(int b, int h, u32 q) const { return (b * heads + h) * tiles_per_head + q / TILE_QUERIES; }
   DEVICE Row first_row(u32 index) const {
-    return {int(index / tiles_per_head / heads), int(index / tiles_per_head % heads), int(index % tiles_per_head * TILE_QUERIES)};
+    return {int(index / tiles_per_head / heads), int(index / tiles_per_head % heads),
+            int(index % tiles_per_head * TILE_QUERIES)};
   }
 };
 
@@ -43,19 +44,23 @@ DEVICE float dot(uint4 a, uint4 b) {
 }
 
 // A block of 256 threads fills one tile's statistics, eight lanes to a row, and clears its sum.
-extern "C" __global__ __launch_bounds__(256) void prepare(const __grid_constant__ QueryTiles tiles, const __grid_constant__ Rows out,
-                                                          const __grid_constant__ Rows grad_out, const float* lse, const float* grad_lse) {
+extern "C" __global__ __launch_bounds__(256) void prepare(const __grid_constant__ QueryTiles tiles,
+                                                          const __grid_constant__ Rows out,
+                                                          const __grid_constant__ Rows grad_out, const float* lse,
+                                                          const float* grad_lse) {
   const auto [b, h, first] = tiles.first_row(blockIdx.x);
   float sums[TILE_QUERIES / 32] = {};
   UNROLL for (int pass = 0; pass < TILE_QUERIES / 32; ++pass) {
     const int q = first + 32 * pass + threadIdx.x / 8;
     UNROLL for (int chunk = 0; chunk < chunks_of(V_WIDTH); ++chunk) {
       const int column = 8 * chunk + threadIdx.x % 8;
-      if (q < tiles.q_len && column < out.width) sums[pass] += dot(out.at(b, h, q)[column], grad_out.at(b, h, q)[column]);
+      if (q < tiles.q_len && column < out.width)
+        sums[pass] += dot(out.at(b, h, q)[column], grad_out.at(b, h, q)[column]);
     }
   }
   UNROLL for (int pass = 0; pass < TILE_QUERIES / 32; ++pass) {
-    UNROLL for (int distance = 1; distance < 8; distance *= 2) sums[pass] += __shfl_xor_sync(WHOLE_WARP, sums[pass], distance);
+    UNROLL for (int distance = 1; distance < 8; distance *= 2)
+      sums[pass] += __shfl_xor_sync(WHOLE_WARP, sums[pass], distance);
     if (threadIdx.x % 8) continue;
     const int row = 32 * pass + threadIdx.x / 8;
     const i64 at = (i64(b) * tiles.heads + h) * tiles.q_len + first + row;
@@ -63,11 +68,13 @@ extern "C" __global__ __launch_bounds__(256) void prepare(const __grid_constant_
     tiles.statistics[blockIdx.x].log_sum[row] = sees ? lse[at] * 1.44269504f : infinity();
     tiles.statistics[blockIdx.x].minus_expected[row] = sees ? (grad_lse ? grad_lse[at] : 0) - sums[pass] : 0;
   }
-  UNROLL for (int octet = 0; octet < DQ_OCTETS; ++octet) tiles.sums[blockIdx.x].warps[threadIdx.x / 32].elements[octet][lane()] = {};
+  UNROLL for (int octet = 0; octet < DQ_OCTETS; ++octet)
+    tiles.sums[blockIdx.x].warps[threadIdx.x / 32].elements[octet][lane()] = {};
 }
 
-// A block of 512 threads scales and rounds one tile's sum. Each takes eight columns of two rows, from four lanes' registers.
-extern "C" __global__ __launch_bounds__(512) void finish(const __grid_constant__ QueryTiles tiles, const __grid_constant__ Rows grad_query) {
+// A block scales and rounds one tile's sum. A thread takes eight columns of two rows, which four lanes held.
+extern "C" __global__ __launch_bounds__(512) void finish(const __grid_constant__ QueryTiles tiles,
+                                                         const __grid_constant__ Rows grad_query) {
   const auto [b, h, first] = tiles.first_row(blockIdx.x);
   const int warp = threadIdx.x / 64, down = threadIdx.x / 8 % 8;
   UNROLL for (int chunk = 0; chunk < DQ_CHUNKS; ++chunk) {
@@ -75,7 +82,8 @@ extern "C" __global__ __launch_bounds__(512) void finish(const __grid_constant__
     u32 pairs[2][4];
     UNROLL for (int i = 0; i < 4; ++i) {
       const float4 x = tiles.sums[blockIdx.x].warps[warp].elements[octet][4 * down + i];
-      pairs[0][i] = pack(x.x * tiles.scale, x.y * tiles.scale), pairs[1][i] = pack(x.z * tiles.scale, x.w * tiles.scale);
+      pairs[0][i] = pack(x.x * tiles.scale, x.y * tiles.scale);
+      pairs[1][i] = pack(x.z * tiles.scale, x.w * tiles.scale);
     }
     UNROLL for (int half = 0; half < 2; ++half) {
       const int q = first + 16 * (DQ_IS_SPLIT_BY_ROWS ? warp : warp % 4) + 8 * half + down;

@@ -5,7 +5,7 @@
 
 enum Dependence { ON_NOTHING, ON_KEY, ON_QUERY, ON_DIAGONAL, ON_ANYTHING };
 
-// One load of a trained capture. mods.h has, for each I, `scatter_offset` and `scatter_amount` under the tag `Which<I>`.
+// One load of a trained capture. mods.h has its `scatter_offset` and `scatter_amount`, under the tag `Which<I>`.
 template <int I> class Scatter {
   const Captures& captures;
   float* gradient;
@@ -14,10 +14,12 @@ template <int I> class Scatter {
   float pending = 0;
 
  public:
-  DEVICE Scatter(const Captures& captures, float* const* gradients) : captures(captures), gradient(gradients[Which<I>::TARGET]) {}
+  DEVICE Scatter(const Captures& captures, float* const* gradients)
+      : captures(captures), gradient(gradients[Which<I>::TARGET]) {}
 
   // `grads` are those of the modified scores, and zero where hidden.
-  template <bool CLAMPED> DEVICE void add(const Patch& patch, const float (&grads)[SCORES], const float (&scores)[SCORES], float scale) {
+  template <bool CLAMPED>
+  DEVICE void add(const Patch& patch, const float (&grads)[SCORES], const float (&scores)[SCORES], float scale) {
     const auto amount = [&](int i) {
       const float value = scatter_amount(captures, Which<I>{}, AT(patch.at<CLAMPED>(i)), scores[i], scale, grads[i]);
       return Which<I>::IS_PLAIN || grads[i] != 0 ? value : 0;
@@ -33,13 +35,16 @@ template <int I> class Scatter {
   }
 
   DEVICE void flush() {
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) pending += __shfl_xor_sync(WHOLE_WARP, pending, distance);
+    UNROLL for (int distance = 1; distance < 32; distance *= 2)
+      pending += __shfl_xor_sync(WHOLE_WARP, pending, distance);
     if (lane() == 0) add_at(pending_offset, pending);
     pending = 0;
   }
 
  private:
-  DEVICE auto offset_at(Position p, float score = 0, float scale = 0) const { return scatter_offset(captures, Which<I>{}, AT(p), score, scale); }
+  DEVICE auto offset_at(Position p, float score = 0, float scale = 0) const {
+    return scatter_offset(captures, Which<I>{}, AT(p), score, scale);
+  }
 
   DEVICE void add_at(i64 offset, float amount) const {
     if (amount != 0) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(gradient + offset), "f"(amount));
@@ -64,7 +69,8 @@ template <int I> class Scatter {
   // Eight lanes share each column. Three times, a lane gives half of its columns to a partner and takes the other half.
   template <class Amount> DEVICE void add_by_query(const Patch& patch, Amount amount) const {
     float sums[SCORES_PER_ROW];
-    UNROLL for (int rank = 0; rank < SCORES_PER_ROW; ++rank) sums[rank] = amount(element_at(0, rank)) + amount(element_at(1, rank));
+    UNROLL for (int rank = 0; rank < SCORES_PER_ROW; ++rank)
+      sums[rank] = amount(element_at(0, rank)) + amount(element_at(1, rank));
     UNROLL for (int round = 0; round < 3; ++round) {
       const int distance = 16 >> round, kept = SCORES_PER_ROW / 2 >> round;
       const bool is_upper = lane() & distance;
@@ -74,7 +80,7 @@ template <int I> class Scatter {
       }
     }
     UNROLL for (int i = 0; i < SCORES_PER_ROW / 8; ++i)
-      add_at(offset_at(patch.at<true>(0, lane() / 4 * (COLUMNS / 8) + column_of(element_at(0, i)))), sums[i]);
+      add_at(offset_at(patch.at<true>(0, column_of(element_at(0, lane() / 4 * (SCORES_PER_ROW / 8) + i)))), sums[i]);
   }
 
   // The offset of the diagonal that lies `distance` right of the first element of the warp's first lane.
@@ -123,7 +129,8 @@ template <int I> class Scatter {
 template <int COUNT> struct Scatters : Scatters<COUNT - 1> {
   Scatter<COUNT - 1> last;
 
-  DEVICE Scatters(const Captures& captures, float* const* gradients) : Scatters<COUNT - 1>(captures, gradients), last(captures, gradients) {}
+  DEVICE Scatters(const Captures& captures, float* const* gradients)
+      : Scatters<COUNT - 1>(captures, gradients), last(captures, gradients) {}
   template <class Action> DEVICE void each(Action action) { Scatters<COUNT - 1>::each(action), action(last); }
 };
 

@@ -105,8 +105,11 @@ DEVICE void run_scheduler(StepQueue& queue, const Schedule& schedule, const Plan
       Kind kind = SKIPPED;
       const int tile = tiles_left ? walk.next(kind) : 0;
       Step step = step_at(work.b, work.first_head, line.index, tile, kind, blocks);
-      NO_UNROLL for (int left = KEYS_ARE_ROWS && tiles_left ? schedule.heads_per_stream : 1; left; --left, ++step.h, flags = 0)
-        queue.push(n++, {step.b, step.h, step.q, step.kv_and_flags | flags | (tiles_left <= 1 && left == 1 ? Step::LAST : 0)});
+      int heads_left = KEYS_ARE_ROWS && tiles_left ? schedule.heads_per_stream : 1;
+      NO_UNROLL for (; heads_left; --heads_left, ++step.h, flags = 0) {
+        if (tiles_left <= 1 && heads_left == 1) flags |= Step::LAST;
+        queue.push(n++, {step.b, step.h, step.q, step.kv_and_flags | flags});
+      }
     } while (--tiles_left > 0);
   }
   queue.push(n, {0, 0, 0, Step::DONE});

@@ -18,7 +18,8 @@ struct Softmax {
 
   // Gives the weights exp2(logits * factor - shift). Returns whether the shift moved: then, what was summed under the
   // old one must be multiplied by `shrink`.
-  DEVICE bool weigh(u32 (&weights)[SCORES / 2], float (&logits)[SCORES], float factor, bool is_first, float (&shrink)[2]) {
+  DEVICE bool weigh(u32 (&weights)[SCORES / 2], float (&logits)[SCORES], float factor, bool is_first,
+                    float (&shrink)[2]) {
     float sum[2];
     bool moves = is_first || TRACKS_MAX;
     if (!moves) {
@@ -34,13 +35,17 @@ struct Softmax {
     return moves;
   }
 
-  DEVICE float log_sum(int half, float row_total) const { return (shift[half] - BIAS + fast::log2(row_total * UNBIAS)) * LN2; }
+  DEVICE float log_sum(int half, float row_total) const {
+    return (shift[half] - BIAS + fast::log2(row_total * UNBIAS)) * LN2;
+  }
 
  private:
-  DEVICE void exponentiate(u32 (&weights)[SCORES / 2], const float (&logits)[SCORES], float factor, float (&sum)[2]) const {
+  DEVICE void exponentiate(u32 (&weights)[SCORES / 2], const float (&logits)[SCORES], float factor,
+                           float (&sum)[2]) const {
     UNROLL for (int i = 0; i < SCORES; i += 2) {
       const int half = half_of(i);
-      const float left = fast::exp2(logits[i] * factor - shift[half]), right = fast::exp2(logits[i + 1] * factor - shift[half]);
+      const float left = fast::exp2(logits[i] * factor - shift[half]),
+                  right = fast::exp2(logits[i + 1] * factor - shift[half]);
       sum[half] = (i < 4 ? left : sum[half] + left) + right;
       weights[i / 2] = pack(left, right);
     }

@@ -1,5 +1,5 @@
-// A *strip* is a part of the score mod that varies only with the column or only with the diagonal, such as a bias loaded
-// by distance. A warp's 16 rows have under 150 of either, so its lanes compute a few each and share them.
+// A *strip* is a part of the score mod that varies only with the column or only with the diagonal, such as a bias
+// loaded by distance. A warp's 16 rows have under 150 of either, so its lanes compute a few each and share them.
 #pragma once
 #include "patch.cuh"
 
