@@ -3,7 +3,6 @@
 import functools
 import importlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 from ..compiler.dense import raises_on
@@ -28,10 +27,6 @@ _PREFERRED = {  # by device type, best first
 }
 _SHORT_QUERY = 64  # up to this length, a forward pass that Triton could run goes to decoding
 BACKEND_NAMES = ("AUTO", *_MODULES)
-_PREFERRED = {
-    device: tuple(name for name in names if Path(__file__).with_name(_MODULES[name].split(".")[0]).is_dir())
-    for device, names in _PREFERRED.items()
-}
 
 
 @functools.cache

@@ -135,9 +135,9 @@ class Step:
     def _call(self, tiling: Tiling) -> Call:
         problem = self.problem
         (batch, heads, q_len, _), (_, kv_heads, kv_len, _) = problem.query.shape, problem.key.shape
-        mask, group = NO_MASK, heads // kv_heads
+        group = heads // kv_heads
         if problem.tiles is None:
-            pass
+            mask = NO_MASK
         elif self.role is Role.DECODE:
             mask = mask_arguments(self.gpu, problem.tiles, (q_len, tiling.inner), group, keys_are_outer=False)
         elif self.role is Role.KEY_GRADIENTS:

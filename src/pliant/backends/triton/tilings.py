@@ -13,7 +13,7 @@ _WARP_ROWS = 16  # the fewest rows that a warp multiplies
 _MAX_THREADS = 1024
 _REGISTERS = 255  # of a thread
 _MAX_UNROLLED = 2048  # operations of mods in one thread's loop; more would spill, and compile for minutes
-_ROOMY_REGISTERS = 200  # leaves some for addresses and mods
+_ROOMY_REGISTERS = 168  # leaves some for addresses and mods
 
 
 class Role(enum.Enum):
@@ -58,7 +58,7 @@ class Work(NamedTuple):
 # The winners on an H100 in 16 bits, by role and the greatest head size that they serve.
 _MEASURED_ON_HOPPER = {
     (Role.FORWARD, 64): Tiling(128, 64, 4, 3),
-    (Role.FORWARD, 128): Tiling(128, 64, 8, 3),
+    (Role.FORWARD, 128): Tiling(64, 64, 4, 3),
     (Role.FORWARD, 256): Tiling(128, 64, 8, 2),
     (Role.QUERY_GRADIENTS, 64): Tiling(128, 64, 8, 3),
     (Role.QUERY_GRADIENTS, 128): Tiling(128, 64, 8, 3),
@@ -77,9 +77,9 @@ def ranked(work: Work, chip: Chip, heft: int) -> list[Tiling]:
 
     def demerits(tiling: Tiling) -> tuple[float, ...]:
         straddles_needlessly = work.straddles(tiling) and min(work.grain) >= 32
-        excess = max(_registers(tiling, work, chip) - _ROOMY_REGISTERS, 0)
+        spilling = 1 + max(_registers(tiling, work, chip) - _ROOMY_REGISTERS, 0) / 140
         unrolled = max(heft * tiling.outer * tiling.inner // (tiling.warps * chip.target.warp_size), _MAX_UNROLLED)
-        return unrolled, straddles_needlessly, tiling != measured, excess, _cost(tiling, work, chip)
+        return unrolled, straddles_needlessly, tiling != measured, spilling * _cost(tiling, work, chip)
 
     return sorted(_candidates(work, chip), key=demerits)
 
@@ -94,11 +94,12 @@ def fits(tiling: Tiling, work: Work, chip: Chip) -> bool:
 
 
 def _candidates(work: Work, chip: Chip) -> list[Tiling]:
-    stages = (2, 1) if chip.target.backend == "hip" else (3, 2, 1)
+    """On AMD, a second wave on a SIMD would halve each one's registers, and loads are staged in registers too."""
+    warps, stages = ((4,), (1, 2)) if _is_amd(chip) else ((4, 8), (3, 2, 1))
     sweeps = (False, True) if work.role is Role.KEY_GRADIENTS else (False,)
     return [
         tiling
-        for tiling in itertools.starmap(Tiling, itertools.product(_SIDES, _SIDES, (4, 8), stages, sweeps))
+        for tiling in itertools.starmap(Tiling, itertools.product(_SIDES, _SIDES, warps, stages, sweeps))
         if tiling.outer <= work.tallest
         and (tiling.inner <= tiling.outer or work.role is Role.DECODE)
         and (tiling.warps == 4 or tiling.warps * _WARP_ROWS <= tiling.outer)
@@ -107,13 +108,15 @@ def _candidates(work: Work, chip: Chip) -> list[Tiling]:
 
 def _cost(tiling: Tiling, work: Work, chip: Chip) -> float:
     """A rough time for each score. Long sides reuse what is loaded, and stages hide the wait for it."""
+    waiting = 0 if _is_amd(chip) else 1 / tiling.stages**2
     if work.role is Role.DECODE:  # bound by memory, so two programs on a multiprocessor beat one with longer tiles
         crowded = 2 * _shared_bytes(tiling, work, chip) > chip.shared_bytes
-        return (2 / tiling.outer + 1 / tiling.inner) * (1 + 2 / tiling.stages**2) * (1.1 if crowded else 1)
-    spread = 1 + 1 / tiling.warps if chip.target.backend == "hip" else 1
-    return (
-        (1 / 16 + 2 / tiling.outer + 1 / tiling.inner) * (1 + 0.3 / tiling.stages**2) * (1 + tiling.twice / 4) * spread
-    )
+        return (2 / tiling.outer + 1 / tiling.inner) * (1 + 2 * waiting) * (1.5 if crowded else 1)
+    return (1 / 16 + 2 / tiling.outer + 1 / tiling.inner) * (1 + waiting / 2) * (1.4 if tiling.twice else 1)
+
+
+def _is_amd(chip: Chip) -> bool:
+    return chip.target.backend == "hip"
 
 
 def _multiplies_from_shared_memory(tiling: Tiling, chip: Chip) -> bool:
@@ -128,12 +131,14 @@ def _held_bytes(tiling: Tiling, work: Work) -> int:
 
 
 def _shared_bytes(tiling: Tiling, work: Work, chip: Chip) -> int:
-    """A low estimate. The compiler has the last word."""
-    stage = tiling.inner * sum(work.columns) * work.itemsize
+    """An estimate. The compiler has the last word."""
+    held, stage = _held_bytes(tiling, work), tiling.inner * sum(work.columns) * work.itemsize
     if _multiplies_from_shared_memory(tiling, chip):
-        return _held_bytes(tiling, work) + tiling.stages * stage
-    streamed = (tiling.stages - 1) * stage or stage // 2
-    return streamed + (_held_bytes(tiling, work) if chip.target.backend == "cuda" else 0)
+        return held + tiling.stages * stage
+    widest = max(part_edges(width)[1] for width in work.columns) * work.itemsize
+    if _is_amd(chip):  # operands only pass through it, one at a time unless they are staged
+        return max(tiling.outer * widest, stage * 3 // 2 if tiling.stages > 1 else tiling.inner * widest)
+    return held + max((tiling.stages - 1) * stage, tiling.inner * widest)
 
 
 def _registers(tiling: Tiling, work: Work, chip: Chip) -> float:
@@ -146,6 +151,7 @@ def _registers(tiling: Tiling, work: Work, chip: Chip) -> float:
             columns = qk + tiling.inner * 2
         case Role.KEY_GRADIENTS:
             columns = (max(qk, v) if tiling.twice else qk + v) + tiling.inner * 2
-    operands = 0 if _multiplies_from_shared_memory(tiling, chip) else _held_bytes(tiling, work) // 8
-    split_floats = work.itemsize / 2  # a float32 operand is multiplied as two halves
-    return (tiling.outer * columns * split_floats + operands) / (tiling.warps * chip.target.warp_size)
+    holds_operands = work.role is not Role.KEY_GRADIENTS and not _multiplies_from_shared_memory(tiling, chip)
+    words = tiling.outer * columns * work.itemsize // 2  # a float32 operand is multiplied as two halves
+    words += _held_bytes(tiling, work) // 4 if holds_operands else 0
+    return words / (tiling.warps * chip.target.warp_size)

@@ -145,8 +145,8 @@ def _meet_queries(sums: tl.tuple, held: tl.tuple, tile: Tile, kind: tl.constexpr
     products = rows.all_pairs(key, query, spec)
     logits = logits_of(products, call, at, tile, kind, spec)
     weights = _weights(logits, tl.load(kept.shift, tile.exists, other=0.0)[None, :], call, spec)
-    by_value = rows.add_weighted(by_value, weights, grad_out, spec)
     grad = weights * (rows.all_pairs(value, grad_out, spec) - tl.load(kept.expected, tile.exists, other=0.0)[None, :])
+    by_value = rows.add_weighted(by_value, weights, grad_out, spec)
     return rows.add_weighted(by_key, _through_mod(grad, products, logits, call, at, spec), query, spec), by_value
 
 
