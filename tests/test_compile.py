@@ -5,10 +5,11 @@ import functools
 import pytest
 import torch
 from compiled import assert_same, compile_counter, outcome
-from test_mods import GROUPS, UNTRACEABLE, Tables
+from test_mods import GROUPS, UNTRACEABLE, StraightThrough, Tables
 from torch.utils.checkpoint import checkpoint
 
 import pliant
+from pliant.backends import reference
 from pliant.errors import FallbackWarning
 from pliant.torch_ops import dynamo
 
@@ -96,8 +97,6 @@ def test_what_changes_at_every_step_does_not_recompile(name):
 
 
 def test_a_compiled_call_runs_the_program_of_an_eager_one(monkeypatch):
-    from pliant.backends import reference
-
     programs, forward = [], reference.forward
     monkeypatch.setattr(reference, "forward", lambda x: programs.append(x.mods.program) or forward(x))
     table = torch.randn(2, 20)
@@ -107,6 +106,17 @@ def test_a_compiled_call_runs_the_program_of_an_eager_one(monkeypatch):
         compiled(*inputs(), c)
         model(*inputs(), c)
         assert programs[-1] is programs[-2]
+
+
+def test_a_compiled_call_shares_schedules_until_the_planes_are_handed_out(monkeypatch):
+    tile_maps, forward = [], reference.forward
+    monkeypatch.setattr(reference, "forward", lambda x: tile_maps.append(x.tiles) or forward(x))
+    compiled, mask = torch.compile(attend, backend="aot_eager", fullgraph=True), window(inputs()[0], 3)
+    for _ in range(2):
+        for model in attend, compiled:
+            model(*inputs(), None, mask)
+        torch.utils._pytree.tree_flatten(mask)
+    assert [x is tile_maps[0] for x in tile_maps] == [True, True, False, False]
 
 
 def test_masks_of_every_kind_go_in_and_come_out():
@@ -129,7 +139,12 @@ def test_masks_of_every_kind_go_in_and_come_out():
         return attend(q, k, v, None, mask)
 
     assert_same(compiled(hand_made), hand_made, q, k, v)
-    dense = lambda: pliant.create_mask(pliant.and_masks(causal, expected.mask_mod), 2, None, 20, 20)
+
+    def dense():
+        hiding = functools.partial(lambda reach, s, b, h, i, j: torch.where(i - j < reach, s, -torch.inf), 3)
+        mods = pliant.and_masks(causal, expected.mask_mod), causal, hiding
+        return torch.stack([pliant.create_mask(mod, 2, None, 20, 20) for mod in mods])
+
     assert torch.equal(compiled(dense)(), dense())
 
 
@@ -176,6 +191,12 @@ def test_mods_outside_the_language():
         torch.testing.assert_close(
             outcome(torch.compile(model, backend="aot_eager", fullgraph=True), *arguments), outcome(model, *arguments)
         )
+
+
+def test_the_backward_of_an_autograd_function_is_not_dropped():
+    model = lambda q, k, v: attend(q, k, v, lambda s, b, h, i, j: StraightThrough.apply(s))
+    with pytest.warns(FallbackWarning), pytest.raises(RuntimeError, match=r"torch\.compiler\.disable"):
+        torch.compile(model, backend="aot_eager")(*inputs())
 
 
 def test_errors_of_a_compiled_call():

@@ -146,7 +146,7 @@ def test_the_first_call_of_a_process_is_compiled_and_tuned(backend, tmp_path):
         import oracle
         dense = lambda *x: oracle.dense_attention(*x, visible=lambda b, h, i, j: i >= j)
         runs = (lambda *x: [model(*x)] * 2, inputs), (dense, [x.double() for x in inputs]), (dense, inputs)
-        results = [oracle.outputs_and_gradients(*run, grad_out, None) for run in runs]
+        results = [oracle.outputs_and_gradients(*run, [(grad_out, None)])[0] for run in runs]
         for i in 0, 2, 3, 4:
             oracle.assert_accurate(i, *(result[i] for result in results), inputs[0].dtype)
         print("right")

@@ -96,7 +96,7 @@ def test_a_long_mask_is_small(device):
     mask = pliant.create_block_mask(lambda b, h, q, k: ids[q] == ids[k], None, None, length, length, device, 256)
     first, last = ids[::256], ids[255::256]
     assert torch.equal(mask.to_dense()[0, 0].bool(), (first[:, None] <= last) & (first <= last[:, None]))
-    assert mask._tiles.planes.nbytes == 2 * (length // 256) ** 2 // 8
+    assert mask._planes.nbytes == 2 * (length // 256) ** 2 // 8
 
 
 def test_combinators(device):

@@ -199,4 +199,4 @@ def test_stored_things_that_do_not_fit_are_refused():
         run_program(planes=PLANES[..., :2])
     with pytest.raises(ValueError, match="do not fit"):
         restore(STATE | {"tensors": {"planes": PLANES.long()}})
-    assert restore(STATE | {"tensors": {"planes": PLANES | 0b100}})._tiles.planes.max() == 0b11
+    assert restore(STATE | {"tensors": {"planes": PLANES | 0b100}})._planes.max() == 0b11

@@ -51,6 +51,11 @@ def test_vmap_and_per_sample_gradients(backend, mapped):
         assert_close([x[sample] for x in (*outputs, *grads)], (*expected_outputs, *expected_grads), backend)
 
 
+def test_vmap_over_nothing():
+    x = torch.ones(0, 1, 2, 3, 4)
+    assert torch.vmap(pliant.flex_attention)(x, x, x).shape == x.shape
+
+
 def test_autograd_through_vmap(backend):
     model, arguments = model_for(backend), arguments_for(backend)
     twice = lambda q, *rest: torch.vmap(lambda q: model(q, *rest))(torch.stack([q, -q]))
@@ -91,8 +96,24 @@ def test_higher_and_forward_derivatives_are_never_silently_zero():
             torch.func.jvp(function, (q,), (q,))
         leaf = q.clone().requires_grad_()
         (grad,) = torch.autograd.grad(function(leaf), leaf, create_graph=True)
-        with pytest.raises(RuntimeError, match=r"no second derivative|no autograd formula"):
+        with pytest.raises(RuntimeError, match=r"second derivative|no autograd formula"):
             grad.sum().backward()
+
+
+def test_higher_and_forward_derivatives_on_the_reference():
+    mask = pliant.create_block_mask(lambda b, h, i, j: i > j, None, None, 4, 4, "cpu", 2)
+
+    def model(x, v, bias):
+        score_mod = lambda s, b, h, i, j: torch.tanh(s) * bias[i - j]
+        out, lse = pliant.flex_attention(x, x, v, score_mod, mask, None, False, True, {"BACKEND": "REFERENCE"})
+        return out, lse[:, :, 1:]  # the first row sees nothing
+
+    shapes = (1, 1, 4, 2), (1, 1, 4, 2), (4,)
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    assert torch.autograd.gradcheck(model, inputs, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(model, inputs)
+    loss = lambda x: model(x, *inputs[1:])[0].square().sum()
+    torch.testing.assert_close(torch.func.hessian(loss)(inputs[0]), torch.autograd.functional.hessian(loss, inputs[0]))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

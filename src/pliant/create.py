@@ -1,7 +1,8 @@
 """`create_block_mask` and `create_mask`."""
 
-import inspect
+import functools
 import operator
+import types
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ def create_block_mask(
         separate_full_blocks: if false, every block that is not hidden counts as partial.
         _compile, compute_dq_write_order, dq_kv_order: accepted for FlexAttention's sake, and without effect.
     """
-    if not torch.compiler.is_dynamo_compiling() and _argument_count(mask_mod) == 5:
+    if not torch.compiler.is_dynamo_compiling() and len(_required_names(mask_mod)) == 5:
         raise ModError("create_block_mask needs a mask_mod(b, h, q_idx, kv_idx), and got a function of five arguments")
     extents, block_size = _extents(B, H, Q_LEN, KV_LEN), as_pair(BLOCK_SIZE)
     planes = _builder().build(mask_mod, _empty_on(device), extents, block_size, separate_full_blocks)
@@ -52,7 +53,7 @@ def create_mask(
 ) -> Tensor:
     """The dense bool `[B, H, Q_LEN, KV_LEN]` of a mask mod, or of where a score mod does not give `-inf`."""
     extents = _extents(B, H, Q_LEN, KV_LEN)
-    return _builder().build_dense(mod_fn, _empty_on(device), extents, _argument_count(mod_fn) == 5)
+    return _builder().build_dense(mod_fn, _empty_on(device), extents, len(_required_names(mod_fn)) == 5)
 
 
 def _builder() -> Any:
@@ -78,7 +79,15 @@ def _empty_on(device: Device) -> Tensor:
     return torch.empty(0, dtype=torch.int32, device=device)
 
 
-def _argument_count(mod: Any) -> int:
-    """Of positional arguments without a default."""
-    parameters = inspect.signature(mod.forward if isinstance(mod, torch.nn.Module) else mod).parameters.values()
-    return sum(p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)
+def _required_names(mod: Any) -> list[str]:
+    """Of its positional arguments without a default. `inspect.signature` is more than Dynamo can follow."""
+    if isinstance(mod, functools.partial):
+        return [name for name in _required_names(mod.func)[len(mod.args) :] if name not in mod.keywords]
+    if isinstance(mod, types.MethodType):
+        return _required_names(mod.__func__)[1:]
+    if isinstance(mod, types.FunctionType):
+        if hasattr(mod, "__wrapped__"):
+            return _required_names(mod.__wrapped__)
+        return list(mod.__code__.co_varnames[: mod.__code__.co_argcount - len(mod.__defaults__ or ())])
+    method = type(mod).forward if isinstance(mod, torch.nn.Module) else type(mod).__call__
+    return _required_names(method)[1:] if isinstance(method, types.FunctionType) else []

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
+from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
 __all__ = ["pytree"]
@@ -16,10 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 
-
-def autograd_nodes_created() -> int:
-    """A count of the autograd nodes that this thread has made."""
-    return torch._C._autograd._get_sequence_nr()
+autograd_nodes_created = torch._C._autograd._get_sequence_nr  # by this thread
 
 
 def current_cuda_stream(device_index: int) -> int:
@@ -29,11 +27,11 @@ def current_cuda_stream(device_index: int) -> int:
 
 def is_transforming() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation may have wrapped the arguments."""
-    return torch._C._are_functorch_transforms_active() or in_forward_mode()
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def in_forward_mode() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0
 
 
 def is_observed() -> bool:

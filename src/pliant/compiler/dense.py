@@ -8,20 +8,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..errors import ModError, UntraceableError, debugging, warn_once
+from ..errors import ModError, UntraceableError, warn_once
 from ..torch_internals import values_are_unknown
 from .faults import raise_if_poisoned
 from .graph import INDEX_NAMES, Axis
 from .program import Extents, bind, on_device
 from .render_torch import Evaluator, gather
 from .symbols import spelled_out
-from .tape import Trace
+from .tape import Trace, raises_on
 from .tracer import Mod, trace
-
-
-def raises_on(device: torch.device) -> bool:
-    """Whether poison is an `IndexError` on this device. Elsewhere, finding it would cost a synchronisation."""
-    return device.type == "cpu" or debugging()
 
 
 def warn_untraceable(error: UntraceableError) -> None:

@@ -143,8 +143,12 @@ def lift(tape: Tape, value: Any) -> Value:
     kind = type(value)
     if kind is Symbol or kind is Vector:
         return value
+    if (kind is int and -(2**63) <= value < 2**63) or (kind is float and value):
+        tape.entries.append(("number", NUMBER_TYPES[kind], len(tape.numbers)))
+        tape.numbers.append(value)
+        return Symbol(tape, len(tape.entries) - 1, kind)
     if kind is int or kind is bool or kind is float:
-        return _lift_number(tape, value)
+        return _lift_rare_number(tape, value)
     if isinstance(value, Tensor):
         return _lift_tensor(tape, value)
     if kind is torch.SymInt or kind is torch.SymFloat:
@@ -153,15 +157,15 @@ def lift(tape: Tape, value: Any) -> Value:
     if kind is torch.SymBool:
         return lift(tape, bool(value))
     if isinstance(value, numbers.Real):
-        return _lift_number(tape, int(value) if isinstance(value, numbers.Integral) else float(value))
+        return lift(tape, int(value) if isinstance(value, numbers.Integral) else float(value))
     raise untraceable(f"a {kind.__name__} as an operand")
 
 
-def _lift_number(tape: Tape, value: Any) -> Symbol:
+def _lift_rare_number(tape: Tape, value: Any) -> Symbol:
     kind = type(value)
-    if kind is float and value == 0 and math.copysign(1, value) < 0:  # as a key, it would pass for 0.0
+    if kind is float and math.copysign(1, value) < 0:  # as a key, it would pass for 0.0
         return Symbol(tape, tape.record("neg", torch.float64, tape.number(0.0, float)), float)
-    if kind is int and not -(2**63) <= value < 2**63:
+    if kind is int:
         raise ModError(f"a mod uses {value}, which does not fit in int64, at {current_site()}")
     return Symbol(tape, tape.number(value, kind), kind)
 
@@ -176,7 +180,7 @@ def _lift_tensor(tape: Tape, tensor: Tensor) -> Value:
 def _lift_host_scalar(tape: Tape, tensor: Tensor) -> Symbol:
     """As a number, which is how PyTorch's own kernels take it."""
     if not values_are_unknown():
-        return _lift_number(tape, tensor.item())
+        return only_element(lift(tape, tensor.item()))
     kind = float if tensor.is_floating_point() else bool if tensor.dtype is torch.bool else int
     return Symbol(tape, tape.number(tensor.to(NUMBER_TYPES[kind]), kind), kind)
 
@@ -184,7 +188,8 @@ def _lift_host_scalar(tape: Tape, tensor: Tensor) -> Symbol:
 def load(tape: Tape, tensor: Tensor, index: Sequence[Any]) -> Symbol:
     places = [i.place if type(i) is Symbol else tape.number(i) for i in index]
     op, dtype = "load" if tensor.numel() else "load_empty", tensor.dtype
-    return Symbol(tape, tape.record_fallible(op, dtype, tape.slot(tensor), *places), dtype)
+    tape.note_site()
+    return Symbol(tape, tape.record(op, dtype, tape.slot(tensor), *places), dtype)
 
 
 def is_element(tensor: Tensor, key: Any) -> bool:
@@ -207,11 +212,15 @@ def truth(x: Symbol) -> Symbol:
 
 def primitive(op: str, a: Symbol, b: Symbol | None = None) -> Symbol:
     tape = a.tape
+    place = len(tape.entries)
     if b is None:
         dtype = operand_type(op, tape.default_float, a.dtype)
-        return Symbol(tape, tape.record(op, dtype, a.place), dtype)
+        tape.entries.append((op, dtype, a.place))
+        return Symbol(tape, place, dtype)
     dtype = operand_type(op, tape.default_float, a.dtype, b.dtype)
-    place = (tape.record_fallible if op in DIVISIONS else tape.record)(op, dtype, a.place, b.place)
+    if op in DIVISIONS:
+        tape.note_site()
+    tape.entries.append((op, dtype, a.place, b.place))
     return Symbol(tape, place, torch.bool if op in COMPARISONS else dtype)
 
 
@@ -223,9 +232,16 @@ def choose(condition: Symbol, a: Symbol, b: Symbol) -> Symbol:
 
 def elementwise(function: Callable[..., Symbol], tape: Tape, operands: Sequence[Any]) -> Value:
     """Broadcasts a function of symbols over operands of any kind."""
-    values = [lift(tape, operand) for operand in operands]
-    if Vector not in map(type, values):
-        return function(*values)
+    values, has_vector = [], False
+    for operand in operands:
+        if type(operand) is not Symbol:
+            operand = lift(tape, operand)
+            has_vector |= type(operand) is Vector
+        values.append(operand)
+    return _broadcast(function, tape, values) if has_vector else function(*values)
+
+
+def _broadcast(function: Callable[..., Symbol], tape: Tape, values: list[Value]) -> Vector:
     values = [value.snapshot() for value in values]
     rank = max(value.ndim for value in values)
     padded = [(1,) * (rank - value.ndim) + tuple(value.shape) for value in values]

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import UntraceableError
+from ..errors import UntraceableError, debugging
 from .graph import INDEX_NAMES, Number
 from .ops import OPS, Typing
 
@@ -52,6 +52,11 @@ def current_site() -> Site:
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def raises_on(device: torch.device) -> bool:
+    """Whether poison is an `IndexError` on this device. Elsewhere, finding it would cost a synchronisation."""
+    return device.type == "cpu" or debugging()
 
 
 def untraceable(what: str) -> UntraceableError:
@@ -90,7 +95,10 @@ class Tape:
     A mod's `if`s are answered as `script` says while it lasts, and then with yes. `conditions` notes what they asked.
     """
 
-    __slots__ = ("captures", "conditions", "default_float", "device", "entries", "numbers", "paths", "script", "sites")
+    is_quiet: bool | None = None
+    script: tuple[bool, ...] = ()
+    conditions: list[int]
+    paths: int
 
     def __init__(self, score_dtype: torch.dtype, device: torch.device) -> None:
         self.device = device
@@ -99,19 +107,17 @@ class Tape:
         self.captures: list[Tensor] = []
         self.sites: dict[int, Site] = {}
         self.default_float = torch.get_default_dtype()
-        self.script: tuple[bool, ...] = ()
-        self.conditions: list[int] = []
-        self.paths = 1
 
     def record(self, *entry: Any) -> int:
         self.entries.append(entry)
         return len(self.entries) - 1
 
-    def record_fallible(self, *entry: Any) -> int:
-        place = len(self.entries)
-        self.sites[place] = current_site()
-        self.entries.append(entry)
-        return place
+    def note_site(self) -> None:
+        """For the next entry, which can fail. Only an error reads it, and finding it costs as much as three entries."""
+        if self.is_quiet is None:
+            self.is_quiet = not raises_on(self.device)
+        if not self.is_quiet:
+            self.sites[len(self.entries)] = current_site()
 
     def number(self, value: Any, kind: type = int) -> int:
         """While an outer compiler traces, `value` may be symbolic, or a 0-d tensor on the host."""

@@ -1,5 +1,6 @@
 """Runs the user's mods on symbols. It happens at every call, so a changed closure or a fresh lambda is never stale."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -104,11 +105,12 @@ class _Tracing(TorchFunctionMode):
             key = args[1] if type(args[1]) is tuple else args[1:]
             if is_element(args[0], key):
                 return load(self.tape, args[0], key)
-        name, kwargs = func.__name__, kwargs or {}
-        if _holds((args, *kwargs.values()), _is_traced) or (
-            name == "__getitem__" and _holds(args[1:], _is_scalar_index)
-        ):
-            return self._record(func, name, args, kwargs)
+        kwargs = kwargs or {}
+        if Symbol in types:
+            return _function_for(func)(self.tape, *args, **kwargs)
+        name = func.__name__
+        if name != "__get__" and _needs_recording(name, args, kwargs):
+            return _function_for(func)(self.tape, *args, **kwargs)
         if name == "_set_grad_enabled":
             raise untraceable("a change of grad mode")
         if func is torch.tensor and args and isinstance(args[0], int | float):
@@ -120,11 +122,18 @@ class _Tracing(TorchFunctionMode):
         self.autograd_nodes += autograd_nodes_created() - before
         return result
 
-    def _record(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func is Tensor.where:
-            args = args[1], args[0], *args[2:]
-        name = name.removeprefix("special_")
-        is_builtin = not (getattr(func, "__module__", None) or "").startswith("torch._ops")
-        if name not in FUNCTIONS or not is_builtin:
-            raise untraceable(f"`{name if is_builtin else func}`")
-        return FUNCTIONS[name](self.tape, *args, **kwargs)
+
+def _needs_recording(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    is_gather = name == "__getitem__" and _holds(args[1:], _is_scalar_index)
+    return is_gather or _holds((args, *kwargs.values()), _is_traced)
+
+
+@functools.cache
+def _function_for(func: Any) -> Callable[..., Any]:
+    if func is Tensor.where:
+        return lambda tape, x, condition, other: FUNCTIONS["where"](tape, condition, x, other)
+    name = func.__name__.removeprefix("special_")
+    is_builtin = not (getattr(func, "__module__", None) or "").startswith("torch._ops")
+    if name not in FUNCTIONS or not is_builtin:
+        raise untraceable(f"`{name if is_builtin else func}`")
+    return FUNCTIONS[name]

@@ -62,8 +62,8 @@ def _pointwise(*names: str) -> Callable[[Function], Function]:
     return define
 
 
-def _floats(*operands: Symbol) -> bool:
-    return operand_type("add", torch.float32, *(x.dtype for x in operands)).is_floating_point
+def _floats(a: Symbol, b: Symbol | None = None) -> bool:
+    return operand_type("add", torch.float32, a.dtype, (a if b is None else b).dtype).is_floating_point
 
 
 def _where(condition: Any, a: Any, b: Any) -> Any:
@@ -159,12 +159,16 @@ def _divide(tape: Tape, input: Any, other: Any, *, rounding_mode: str | None = N
 
 
 def _at_least(x: Any, low: Symbol) -> Symbol:
-    """On a tie, PyTorch shares the gradient with a bound that is a tensor, and passes none against a number."""
-    return choose(x <= low, low, x) if isinstance(low.dtype, type) else primitive("maximum", x, low)
+    return choose(x <= low, low, x) if _stops_gradient(x, low) else primitive("maximum", x, low)
 
 
 def _at_most(x: Any, high: Symbol) -> Symbol:
-    return choose(x >= high, high, x) if isinstance(high.dtype, type) else primitive("minimum", x, high)
+    return choose(x >= high, high, x) if _stops_gradient(x, high) else primitive("minimum", x, high)
+
+
+def _stops_gradient(x: Symbol, bound: Symbol) -> bool:
+    """On a tie, PyTorch's `clamp` shares the gradient with a bound that is a tensor, and passes none at a number."""
+    return x.dtype.is_floating_point and type(bound.dtype) is type
 
 
 @_spelled("clamp", "clip", "clamp_min")
@@ -247,6 +251,11 @@ _spelled("getitem")(lambda tape, table, key: subscript(lift(tape, table), key))
 @_spelled("select")
 def _select(tape: Tape, input: Any, dim: int, index: Any) -> Value:
     return subscript(lift(tape, input), (*[slice(None)] * (dim % input.ndim), index))
+
+
+@_spelled("unbind")
+def _unbind(tape: Tape, input: Any, dim: int = 0) -> tuple[Value, ...]:
+    return tuple(_select(tape, input, dim, i) for i in range(input.shape[dim]))
 
 
 @_spelled("embedding")

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask as TorchBlockMask
 
 from ..compiler.stored_mod import StoredMod
-from . import restore_mask, storage
+from . import kept, restore_mask, storage
 from .combinators import MaskMod, noop_mask, sliced_mask_mod
-from .lists import KV_LISTS, Q_LISTS, kv_lists, list_blocks, mark_blocks
-from .tile_map import Pair, TileMap, as_pair, compact, grid_of, tile_map_of, unflattened, unpack_planes
+from .lists import KV_LISTS, Q_LISTS, Blocks, kv_lists, list_blocks, mark_blocks
+from .tile_map import Pair, as_pair, compact, grid_of, tile_map_of, unflattened, unpack_planes
 
 _DQ_ATTRIBUTES = ("dq_write_order", "dq_write_order_full", "dq_kv_order", "dq_kv_order_spt")
 
@@ -27,8 +27,8 @@ class BlockMask(TorchBlockMask):
     """
 
     _planes: Tensor | None = None  # flat, and expanded to the mask's batch size and heads
-    _tiles: TileMap | None = None  # see `Blocks`, for this and the next
-    _unbuilt: str = ""
+    _blocks: Blocks | None = None  # ready for an eager call, with its tile map
+    _unbuilt: str = ""  # as in `Blocks`
     _separate_full_blocks: bool = True
     _has_q_lists: bool = True
 
@@ -101,8 +101,11 @@ class BlockMask(TorchBlockMask):
         return mask
 
     def _keep_tiles(self) -> None:
-        if self._planes is not None:
-            self._tiles = tile_map_of(self._planes, self.shape, self.BLOCK_SIZE, self._planes.device)
+        planes = self._planes
+        if planes is not None and kept.may_keep(planes):
+            tiles = tile_map_of(planes, self.shape, self.BLOCK_SIZE, planes.device)
+            self._blocks = Blocks((planes,), self.BLOCK_SIZE, self._unbuilt, tiles)
+            kept.keep(tiles)
 
     def __getattr__(self, name: str) -> Any:
         if name in KV_LISTS and self._planes is not None:
@@ -119,12 +122,14 @@ class BlockMask(TorchBlockMask):
             self._switch_to_lists()
         elif name == "mask_mod":
             self._unbuilt = ""
+            ready = None if torch.compiler.is_dynamo_compiling() else self._blocks
+            self._blocks = None if ready is None else ready._replace(unbuilt="")
         object.__setattr__(self, name, value)
 
     def _switch_to_lists(self) -> None:
         if self._planes is not None:
             lists = self._lists()
-            self._planes = self._tiles = None
+            self._planes = self._blocks = None
             self.kv_num_blocks, self.kv_indices, self.full_kv_num_blocks, self.full_kv_indices = lists
 
     def _lists(self) -> list[Any]:
@@ -177,7 +182,8 @@ class BlockMask(TorchBlockMask):
         if self._planes is not None:
             state["_planes"] = compact(self._planes).to(device).expand(self._planes.shape)
         state.update({name: x.to(device) for name, x in state.items() if isinstance(x, (Tensor, StoredMod))})
-        if self._tiles is not None:
+        if self._planes is not None and self._planes.device != state["_planes"].device:
+            moved._blocks = None
             moved._keep_tiles()
         return moved
 
@@ -221,7 +227,7 @@ class BlockMask(TorchBlockMask):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> BlockMask:
         twin = memo[id(self)] = object.__new__(type(self))
-        state = {name: x for name, x in vars(self).items() if name != "_tiles"}
+        state = {name: x for name, x in vars(self).items() if name != "_blocks"}
         vars(twin).update(copy.deepcopy(state, memo))
         twin._keep_tiles()
         return twin

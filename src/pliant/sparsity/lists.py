@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compiler.dense import raises_on
+from ..compiler.tape import raises_on
 from ..errors import LengthMismatchError
 from ..runtime.cuda import is_nvidia
 from . import cuda_kernels
@@ -53,10 +53,12 @@ class Blocks(NamedTuple):
 
 
 def blocks_of(mask: Any, lengths: Pair) -> Blocks:
+    ready: Any = None if torch.compiler.is_dynamo_compiling() else getattr(mask, "_blocks", None)
+    if ready is not None and not ready.tiles.is_exposed and mask.seq_lengths == lengths:
+        return ready
     planes, unbuilt = getattr(mask, "_planes", None), getattr(mask, "_unbuilt", "")
     if planes is not None and mask.seq_lengths == lengths:
-        tiles = None if torch.compiler.is_dynamo_compiling() else mask._tiles
-        return Blocks((planes,), mask.BLOCK_SIZE, unbuilt, tiles)
+        return Blocks((planes,), mask.BLOCK_SIZE, unbuilt)
     partial, full = kv_lists(mask)
     return Blocks([*partial] if full is None else [*partial, *full], as_pair(mask.BLOCK_SIZE), unbuilt)
 

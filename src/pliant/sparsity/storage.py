@@ -30,7 +30,7 @@ from .tile_map import tile_map_of, trimmed
 VERSION = 1
 
 _SETTINGS = ("seq_lengths", "BLOCK_SIZE", "_unbuilt", "_separate_full_blocks", "_has_q_lists")
-_KNOWN = frozenset({*KV_LISTS, *Q_LISTS, *_SETTINGS, "mask_mod", "_planes", "_tiles"})
+_KNOWN = frozenset({*KV_LISTS, *Q_LISTS, *_SETTINGS, "mask_mod", "_planes", "_blocks"})
 
 
 def to_state(mask: Any) -> dict[str, Any]:
@@ -62,7 +62,8 @@ def flatten_with_keys(mask: Any) -> tuple[list[Any], Any]:
     leaves, mod = _tensors(mask), mask.mask_mod
     if not torch.compiler.is_dynamo_compiling():  # which cannot run the tracer, and follows a closure by itself
         mod = _stored_mod(mask)
-        mask._tiles = None  # whoever has the leaves may write to them, as the user of a CUDA graph does
+        if mask._blocks is not None:
+            mask._blocks.tiles.is_exposed = True  # the user of a CUDA graph copies new leaves into old ones
     keyed = [(pytree.GetAttrKey("_planes" if name == "planes" else name), x) for name, x in leaves.items()]
     if isinstance(mod, StoredMod):
         keyed += [(pytree.GetAttrKey(f"_capture_{slot}"), x) for slot, x in enumerate(mod.captures)]

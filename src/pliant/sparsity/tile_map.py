@@ -34,7 +34,7 @@ def clipped(block_size: Pair, lengths: Pair) -> Pair:
     return min(block_size[0], lengths[0] or 1), min(block_size[1], lengths[1] or 1)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class TileMap:
     """Two bits for each block, which never change once written.
 
@@ -49,12 +49,14 @@ class TileMap:
             bit `j % 32` of word `j // 32`, and spare bits are zero. `B` and `H` may be 1, and then broadcast.
         block_size: `clipped` to the lengths.
         derived: what back ends have computed from the planes, such as schedules, under keys of their own.
+        is_exposed: whether a user has been given the planes, and may write to them. No later call gets this tile map.
     """
 
     planes: Tensor
     lengths: Pair
     block_size: Pair
     derived: dict[Any, Any] = field(default_factory=dict)
+    is_exposed: bool = False
 
     @property
     def grid(self) -> Pair:

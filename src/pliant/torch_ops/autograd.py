@@ -5,15 +5,20 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ..backends import reference
 from ..backends.problem import Outputs, Upstream
-from ..torch_internals import hidden_from_dynamo, is_transforming
+from ..torch_internals import hidden_from_dynamo, in_forward_mode, is_transforming, values_are_unknown
 from .operators import one_at_a_time
 from .request import Request
+
+_NEEDS_REFERENCE = 'needs an eager call with kernel_options={"BACKEND": "REFERENCE"}'
 
 
 def attend(request: Request) -> Outputs:
     tensors = request[:3] + request.trace.captures
     if is_transforming():
+        if in_forward_mode() and request.options.get("BACKEND") == "REFERENCE" and not values_are_unknown():
+            return reference.forward(request.problem())  # PyTorch differentiates each of its operations
         return Outputs(*_Attention.apply(_Shell(request), request.planes, *tensors))
     if torch.is_grad_enabled():
         for tensor in tensors:
@@ -23,7 +28,7 @@ def attend(request: Request) -> Outputs:
 
 
 def refuse_forward_mode() -> NoReturn:
-    raise NotImplementedError("pliant.flex_attention has no forward-mode derivative")
+    raise NotImplementedError(f"a forward-mode derivative of pliant.flex_attention {_NEEDS_REFERENCE}")
 
 
 class _Shell:
@@ -31,13 +36,14 @@ class _Shell:
 
     def __init__(self, request: Request) -> None:
         self.scale, self.trace, self.blocks = request.scale, request.trace._replace(captures=()), request.blocks
-        self.rest = request.wants_max, request.options
+        self.wants_max, self.options = request.wants_max, request.options
 
     def filled(self, planes: Any, query: Tensor, key: Tensor, value: Tensor, *captures: Tensor) -> Request:
         blocks = self.blocks
         if blocks is not None and planes is not blocks.tensors[0]:  # a transform has unwrapped them
             blocks = blocks._replace(tensors=(planes,), tiles=None)
-        return Request(query, key, value, self.scale, self.trace._replace(captures=captures), blocks, *self.rest)
+        trace = self.trace._replace(captures=captures)
+        return Request(query, key, value, self.scale, trace, blocks, self.wants_max, self.options)
 
 
 class _Attention(torch.autograd.Function):
@@ -83,7 +89,25 @@ class _PlainAttention(torch.autograd.Function):
         _Attention.setup_context(ctx, inputs, output)
         return output
 
-    backward = staticmethod(_Attention.backward)
+    @staticmethod
+    @hidden_from_dynamo
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and ctx.shell.options.get("BACKEND") == "REFERENCE" and not values_are_unknown():
+            return None, None, *_differentiable_gradients(ctx, grads[:2])
+        return _Attention.backward(ctx, *grads)
+
+
+def _differentiable_gradients(ctx: Any, grads: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+    """For `create_graph=True`: runs the reference's forward pass again, with autograd following each operation."""
+    tensors = [x.view_as(x) for x in ctx.saved_tensors[2:]]  # so that inputs which alias each get their own gradient
+    outputs = reference.forward(ctx.shell.filled(ctx.planes, *tensors).problem())
+    pairs = [(x, grad) for x, grad in zip(outputs[:2], grads, strict=True) if grad is not None and x.requires_grad]
+    if not pairs:
+        return [None] * len(tensors)
+    trained = [x for x in tensors if x.requires_grad]
+    ends, seeds = zip(*pairs, strict=True)
+    found = iter(torch.autograd.grad(ends, trained, seeds, create_graph=True, allow_unused=True))
+    return [next(found) if x.requires_grad else None for x in tensors]
 
 
 class _AttentionBackward(torch.autograd.Function):
@@ -100,7 +124,7 @@ class _AttentionBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise NotImplementedError("pliant.flex_attention has no second derivative")
+        raise NotImplementedError(f"a second derivative of pliant.flex_attention {_NEEDS_REFERENCE}, by torch.autograd")
 
     jvp = backward
 

@@ -48,24 +48,22 @@ class Call(NamedTuple):
         return self._run_uncompiled()
 
     def _request(self, wants_max: bool) -> Request:
-        query, key, value, scale, score_mod, mask_mod, _, options = self
+        query, key, value, scale, score_mod, mask_mod, blocks, options = self
         if type(scale) is torch.SymFloat:
             scale, score_mod = 1.0, _scaled(score_mod, scale)
         device = query.device
         traced = trace(score_mod, mask_mod, score_type(query.dtype), device)
         traced = on_device(traced, device) if traced.captures else traced
-        return Request(query, key, value, scale, traced, self._planes(), wants_max, options)
-
-    def _planes(self) -> Blocks | None:
-        if self.blocks is None or len(self.blocks.tensors) == 1:
-            return self.blocks
-        return as_planes(self.blocks, (self.query.shape[2], self.key.shape[2]))
+        if blocks is not None and len(blocks.tensors) > 1:
+            blocks = as_planes(blocks, (query.shape[2], key.shape[2]))
+        return Request(query, key, value, scale, traced, blocks, wants_max, options)
 
     def _run_uncompiled(self) -> Outputs:
-        query, key, value, scale, score_mod, mask_mod, _, _ = self
+        query, key, value, scale, score_mod, mask_mod, blocks, _ = self
         batch, heads, q_len, width = query.shape
-        blocks, extents, tiles = self._planes(), (batch, heads, q_len, key.shape[2]), None
+        extents, tiles = (batch, heads, q_len, key.shape[2]), None
         if blocks is not None:
+            blocks = as_planes(blocks, extents[2:]) if len(blocks.tensors) > 1 else blocks
             tiles = tile_map_of(blocks.tensors[0], extents, blocks.block_size, query.device)
             if blocks.unbuilt and mask_mod and not values_are_unknown():
                 check_unbuilt(blocks.unbuilt, DenseMod(mask_mod, extents, query.device).reads(), batch, heads)

@@ -31,11 +31,15 @@ except ImportError as error:
     IS_SUPPORTED = False
     warn_once(f"pliant breaks the graph of torch.compile on torch {torch.__version__}: {error}")
 
+_Kind = tuple[torch.dtype, bool]  # of a mod's argument: its dtype, and whether it requires a gradient
+
 
 def attend(call: Call, wants_max: bool) -> Outputs:
     query, key, value, scale, score_mod, mask_mod, blocks, options = call
     arguments = query, key, value, scale, None if blocks is None else blocks[:3], options, wants_max
-    out, lse, *rest = _with_mods(_attend, [(score_mod, score_type(query.dtype)), (mask_mod, None)], query, arguments)
+    # Dynamo drops the backward of an `autograd.Function` whose arguments need no gradient.
+    score = score_type(query.dtype), query.requires_grad or key.requires_grad
+    out, lse, *rest = _with_mods(_attend, [(score_mod, score), (mask_mod, None)], query, arguments)
     return Outputs(out, lse, rest[0] if wants_max else None)
 
 
@@ -44,8 +48,8 @@ def build(mask_mod: Mod, like: Tensor, *arguments: Any) -> Tensor:
 
 
 def build_dense(mod: Mod, like: Tensor, extents: Any, is_score_mod: bool) -> Tensor:
-    score_dtype = torch.float32 if is_score_mod else None
-    return _with_mods(_build_dense, [(mod, score_dtype)], like, (like, extents, is_score_mod))
+    score = (torch.float32, False) if is_score_mod else None
+    return _with_mods(_build_dense, [(mod, score)], like, (like, extents, is_score_mod))
 
 
 # ---- The nodes that Dynamo's graph calls
@@ -79,16 +83,21 @@ def _subscript(table: Any, key: Any) -> Any:
     return table[key] if any(isinstance(x, Traced) for x in (table, *parts)) else subscript_on_device(table, key)
 
 
+@torch.compiler.allow_in_graph
+def _example(dtype: torch.dtype, requires_grad: bool, device: torch.device) -> Tensor:
+    return torch.empty((), dtype=dtype, device=device, requires_grad=requires_grad)
+
+
 # ---- Recording
 
 
 def _with_mods(node: Callable[..., Any], mods: Sequence[tuple[Any, Any]], like: Tensor, arguments: Any) -> Any:
-    """`node(*mods, *arguments)`. Each mod comes with its score's dtype, which is None for a mask mod."""
+    """`node(*mods, *arguments)`. Each mod comes with its score's `_Kind`, or None if it is a mask mod."""
 
     def region() -> Any:
         if not torch.compiler.is_dynamo_compiling():  # Dynamo could not follow a mod, and has broken the graph
             return node(*[mod for mod, _ in mods], *arguments)
-        return node(*[None if mod is None else _record(mod, dtype, like.device) for mod, dtype in mods], *arguments)
+        return node(*[None if mod is None else _record(mod, score, like.device) for mod, score in mods], *arguments)
 
     if not IS_SUPPORTED:
         return torch.compiler.disable(region)()
@@ -97,19 +106,19 @@ def _with_mods(node: Callable[..., Any], mods: Sequence[tuple[Any, Any]], like: 
     return wrap(region)  # one opaque node, so that no pass over the outer graph meets a function in place of a tensor
 
 
-def _record(mod: Mod, score_dtype: torch.dtype | None, device: torch.device) -> Tensor:
+def _record(mod: Mod, score: _Kind | None, device: torch.device) -> Tensor:
     """`dynamo_bypassing_wrapper(f, g)` traces `g`, and leaves `f(subgraph)(*operands)` in the graph."""
-    dtypes = [torch.int64] * 4 if score_dtype is None else [score_dtype] + [torch.int64] * 4
+    kinds = ([] if score is None else [score]) + [(torch.int64, False)] * 4
 
     def make_arguments() -> tuple[Tensor, ...]:
-        return tuple([torch.empty((), dtype=dtype, device=device) for dtype in dtypes])
+        return tuple([_example(*kind, device) for kind in kinds])
 
     def run_mod() -> Tensor:
         with _Indexing():
             result = mod(*[argument.clone() for argument in arguments])
         if isinstance(result, Tensor):
             return result.clone()
-        return arguments[0].new_full((), result, dtype=torch.bool if isinstance(result, bool) else dtypes[0])
+        return arguments[0].new_full((), result, dtype=torch.bool if isinstance(result, bool) else kinds[0][0])
 
     arguments = dynamo_bypassing_wrapper(_placeholders, make_arguments)
     return dynamo_bypassing_wrapper(_as_function, run_mod)

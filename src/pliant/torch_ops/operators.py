@@ -108,12 +108,14 @@ def one_at_a_time(function: Callable[..., Any], count: int, in_dims: Any, argume
     def pick(x: Any, dim: Any, i: int) -> Any:
         if isinstance(dim, list):
             return [pick(*pair, i) for pair in zip(x, dim, strict=True)]
-        return x.select(dim, i) if isinstance(dim, int) else x
+        if not isinstance(dim, int):
+            return x
+        return x.select(dim, i) if count else x.sum(dim, dtype=x.dtype)  # zeros stand in, to find the shapes
 
-    results = [function(*pick(arguments, list(in_dims), i)) for i in range(count)]
+    results = [function(*pick(arguments, list(in_dims), i)) for i in range(count or 1)]
     if isinstance(results[0], Tensor):
-        return torch.stack(results), 0
-    stacked = [None if column[0] is None else torch.stack(column) for column in zip(*results, strict=True)]
+        return torch.stack(results)[:count], 0
+    stacked = [None if column[0] is None else torch.stack(column)[:count] for column in zip(*results, strict=True)]
     return type(results[0])(stacked), type(results[0])(None if x is None else 0 for x in stacked)
 
 

@@ -14,6 +14,7 @@ from ..compiler import serial
 from ..compiler.graph import Axis
 from ..compiler.program import Program, bind, on_device
 from ..compiler.tape import Trace
+from ..sparsity import kept
 from ..sparsity.lists import Blocks
 from ..sparsity.tile_map import tile_map_of
 from ..torch_internals import is_observed
@@ -115,7 +116,10 @@ class Request(NamedTuple):
     def from_arguments(cls, *arguments: Any) -> "Request":
         query, key, value, planes, block_size, *program, scale, text = arguments
         settings, trace = _parsed(text), on_device(serial.load(serial.Serial(*program)), query.device)
-        blocks = None if planes is None else Blocks((planes,), block_size, settings["unbuilt"])
+        blocks = None
+        if planes is not None:
+            tiles = tile_map_of(planes, (*query.shape[:3], key.shape[2]), block_size, query.device)
+            blocks = Blocks((planes,), block_size, settings["unbuilt"], kept.find(tiles))
         return cls(query, key, value, scale, trace, blocks, settings["wants_max"], settings["options"])
 
 
