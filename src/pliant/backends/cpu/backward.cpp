@@ -1,7 +1,8 @@
 // The backward pass, with no atomics and a fixed order of every sum.
 //
-// The bands are dealt into `rounds` hands, and the chunks of keys into as many parts. In round r, hand i meets part
+// Chunks of queries are dealt into `rounds` hands, as chunks of keys are into parts. In round r, hand i meets part
 // i + r. So no two threads ever add to one gradient, and one long head keeps them all busy with no copy for each.
+// The chunks have one size on both sides, so that a mask along the diagonal gives every hand the same work in a round.
 // Where the queries are too few for that, the parts are split further, and each split has a copy of their gradient.
 #include "scores.hpp"
 
@@ -113,8 +114,8 @@ class Differentiator {
       : job(job),
         p(job.problem),
         scorer(p, captures_of(job), arena),
-        keys(arena, KEYS, p.width),
-        values(arena, KEYS, p.value_width),
+        keys(p.key, p.width, arena),
+        values(p.value, p.value_width, arena),
         grads(arena.take(KEYS, PITCH)),
         spare(arena.take(QUERIES, pitch_for(max(p.width, p.value_width)))),
         key_sums(p, job.grad_key, p.width, job.key_sums, arena),
@@ -140,7 +141,7 @@ class Differentiator {
   const Job& job;
   const Problem& p;
   Scorer scorer;
-  Rows keys, values;
+  KeyRows keys, values;
   Matrix grads, spare;
   KeySums key_sums, value_sums;
   Real* amounts;
@@ -159,7 +160,9 @@ class Differentiator {
     const i64 key_b = job.shares_keys ? 0 : b;
     key_sums.move_to(p, key_b * p.kv_heads + head), value_sums.move_to(p, key_b * p.kv_heads + head);
     if (is_first_round() && b == key_b) for_each_chunk([&](Span at) { key_sums.clear(at), value_sums.clear(at); });
-    for (i64 index = hand; index < p.bands; index += job.rounds) add_band(p.band(b, head, index), index);
+    const i64 run = KEYS / QUERIES * p.strips_abreast();  // the bands in a chunk
+    for (i64 first = hand * run; first < p.bands; first += job.rounds * run)
+      for (i64 index = first; index < min(first + run, p.bands); ++index) add_band(p.band(b, head, index), index);
     if (is_last_round() && (!job.shares_keys || b == p.batch - 1))
       for_each_chunk([&](Span at) { key_sums.write(key_b, head, at, p.scale), value_sums.write(key_b, head, at, 1); });
   }
@@ -178,23 +181,20 @@ class Differentiator {
   }
 
   void add_tiles(const Band& band, Span tile) {
-    Left key_columns{};
+    keys.move_to(band, tile), values.move_to(band, tile);
     for (int i = 0; i < band.count; ++i) {
-      if (!scorer.uncover(band.strips[i], tile)) continue;
+      const Span seen = scorer.uncover(band.strips[i], tile);
+      if (!seen.count) continue;
       if (!strips[i].is_read) strips[i].read(job, band.strips[i], spare);
-      if (!key_columns.data) {
-        keys.read(0, p.key, band.b, band.kv_head, tile.first, tile.count);
-        values.read(0, p.value, band.b, band.kv_head, tile.first, tile.count);
-        key_columns = keys.left_by_positions();
-      }
-      add_tile(band.strips[i], strips[i], tile, key_columns);
+      add_tile(band.strips[i], strips[i], seen);
     }
   }
 
-  void add_tile(const Strip& strip, const Queries& queries, Span tile, Left key_columns) {
+  void add_tile(const Strip& strip, const Queries& queries, Span tile) {
     const int lanes = strip.lanes(), rows = tile.count;
-    const Matrix weights = scorer.score(strip, tile, keys.left_by_features(), queries.query_by_features);
-    multiply({values.left_by_features(), queries.grad_by_features, grads, words_in(p.value_width), SET}, rows, lanes);
+    const Left key_columns = keys.by_positions(tile);
+    const Matrix weights = scorer.score(strip, tile, keys.by_features(tile), queries.query_by_features);
+    multiply({values.by_features(tile), queries.grad_by_features, grads, words_in(p.value_width), SET}, rows, lanes);
     weigh(weights.data, p.unit(), grads.data, queries, rows, lanes);
     for (int head = 0, lane = 0; job.derivative && head < strip.heads; ++head, lane += strip.queries) {
       const Patch patch = patch_of(strip, head, tile);

@@ -114,8 +114,8 @@ class Attender {
       : job(job),
         p(job.problem),
         scorer(p, captures_of(job), arena),
-        keys(arena, KEYS, p.width),
-        values(arena, KEYS, p.value_width),
+        keys(p.key, p.width, arena),
+        values(p.value, p.value_width, arena),
         own_states(arena.take(p.strips_per_band * Softmax::rows_for(p), PITCH)),
         spare(arena.take(QUERIES, pitch_for(p.value_width))) {
     for (int i = 0; i < p.strips_per_band; ++i) query_rows[i] = Rows(arena, QUERIES, p.width);
@@ -138,7 +138,8 @@ class Attender {
   const Job& job;
   const Problem& p;
   Scorer scorer;
-  Rows keys, values, query_rows[MAX_STRIPS];
+  KeyRows keys, values;
+  Rows query_rows[MAX_STRIPS];
   Matrix own_states, spare, queries[MAX_STRIPS];
   Real* states;
   i64 first_state;
@@ -153,18 +154,16 @@ class Attender {
 
   void attend(Span tile, i64 next) {
     const Stored *next_keys = run_at(p.key, p.width, next), *next_values = run_at(p.value, p.value_width, next);
-    Left value_columns{};
+    keys.move_to(band, tile), values.move_to(band, tile);
     for (int i = 0; i < band.count; ++i) {
       const Strip& strip = band.strips[i];
-      if (!scorer.uncover(strip, tile)) continue;
-      if (!value_columns.data) {
-        keys.read(0, p.key, band.b, band.kv_head, tile.first, tile.count);
-        values.read(0, p.value, band.b, band.kv_head, tile.first, tile.count);
-        value_columns = values.left_by_positions();
-      }
-      const Matrix weights = scorer.score(strip, tile, keys.left_by_features(), queries[i], next_keys);
-      softmax(i).weigh(weights.data, tile.count, strip.lanes());
-      const Product product{value_columns, weights, softmax(i).weighted, words_in(tile.count), ADD, next_values};
+      const Span seen = scorer.uncover(strip, tile);
+      if (!seen.count) continue;
+      const Left seen_values = values.by_positions(seen);
+      const Matrix weights = scorer.score(strip, seen, keys.by_features(seen), queries[i], next_keys);
+      const Softmax state = softmax(i);
+      state.weigh(weights.data, seen.count, strip.lanes());
+      const Product product{seen_values, weights, state.weighted, words_in(seen.count), ADD, next_values};
       multiply(product, p.value_width, strip.lanes());
     }
   }

@@ -30,7 +30,9 @@ struct Left {
   const Real* data;
   i64 row_step, depth_step;
 
-  INLINE Left from(int row) const { return {data + row * row_step, row_step, depth_step}; }
+  INLINE Left from(int row, int word = 0) const {
+    return {data + row * row_step + word * depth_step, row_step, depth_step};
+  }
 };
 INLINE Left left(Matrix a) { return {a.data, a.pitch, 1}; }
 
@@ -99,7 +101,7 @@ template <int ROWS, int VECTORS> INLINE void multiply(const Product p) {
   });
   for (int word = 0; word < p.words; word += SIDE) {
     for_each_tile<ROWS, VECTORS>([&](auto at) {
-      if (at.column == 0) load<4 + at.row>(p.a.from(at.row * SIDE).data + word, p.a.row_step);
+      if (at.column == 0) load<4 + at.row>(p.a.from(at.row * SIDE, word).data, p.a.row_step);
       if (at.row == 0) load<6 + at.column>(p.b[word] + at.column * SIDE, p.b.pitch);
       asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(at.tile), "i"(4 + at.row), "i"(6 + at.column));
     });

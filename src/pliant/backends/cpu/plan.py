@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ...sparsity.tile_map import ceil_div
 
-QUERIES = KEYS = 64  # in a tile
-MAX_STRIPS = 4  # in a band
+QUERIES, KEYS = 64, 128  # in a tile
+MAX_STRIPS = 8  # in a band
 PADDING = 32  # a head size is rounded up to this in working memory
 PITCH = QUERIES + PADDING // 2  # from one key's scores to the next's
 
@@ -54,7 +54,7 @@ def forward_plan(shape: Shape, threads: int) -> Plan:
     heads_per_strip, strips = _strips(shape)
     per_band = _band_size(strips, wanted)
     bands = ceil_div(strips, per_band)
-    parts = min(ceil_div(wanted, bands), ceil_div(shape.kv_len, 4 * KEYS))
+    parts = min(ceil_div(wanted, bands), ceil_div(shape.kv_len, 2 * KEYS))
     return Plan(heads_per_strip, strips, per_band, bands, parts)
 
 
@@ -65,10 +65,11 @@ def backward_plan(shape: Shape, units: int, threads: int) -> tuple[Plan, int]:
     """
     wanted = _wanted_of_each(units, threads, _TASKS_PER_THREAD // 2)
     heads_per_strip, strips = _strips(shape)
-    per_band = _band_size(strips if wanted == 1 else min(strips, ceil_div(shape.kv_len, KEYS)), wanted)
-    bands, chunks = ceil_div(strips, per_band), ceil_div(shape.kv_len, per_band * KEYS)
-    rounds = min(wanted, bands, chunks)
-    return Plan(heads_per_strip, strips, per_band, bands, rounds * (min(wanted, chunks) // rounds)), rounds
+    per_band = _band_size(strips if wanted == 1 else ceil_div(min(shape.q_len, shape.kv_len), KEYS), wanted)
+    q_chunks, kv_chunks = (ceil_div(length, per_band * KEYS) for length in (shape.q_len, shape.kv_len))
+    rounds = min(wanted, q_chunks, kv_chunks)
+    splits = min(wanted, kv_chunks) // rounds
+    return Plan(heads_per_strip, strips, per_band, ceil_div(strips, per_band), rounds * splits), rounds
 
 
 def _wanted_of_each(units: int, threads: int, tasks_per_thread: int) -> int:

@@ -52,10 +52,11 @@ struct Problem {
   // Long bands come first, so that the threads end together: those of global tokens, then those of a causal mask.
   INLINE i64 band_in_turn(i64 turn) const { return turn ? bands - turn : 0; }
 
+  INLINE i64 strips_abreast() const { return ceil_div(group, heads_per_strip); }
+
   // Heads vary fastest, so that the strips of a band see much the same keys.
   Strip strip(int b, int kv_head, i64 index) const {
-    const i64 packs = ceil_div(group, heads_per_strip);
-    const int head = index % packs * heads_per_strip, q = index / packs * QUERIES;
+    const int head = index % strips_abreast() * heads_per_strip, q = index / strips_abreast() * QUERIES;
     const int heads = min(heads_per_strip, group - head), queries = min<i64>(QUERIES, q_len - q);
     return {b, int(kv_head * group + head), heads, q, queries};
   }

@@ -51,6 +51,31 @@ struct Exponential {
   INLINE Reals operator()(Reals x) const { return x < negligible ? Reals{} : Exp2<Reals>::of<TERMS>(x * rate).value(); }
 };
 
+// A tile of keys or of values, which is read when the first strip turns out to see some of it.
+class KeyRows {
+ public:
+  KeyRows(const Tensor& tensor, int width, Arena& arena) : tensor(tensor), rows(arena, KEYS, width) {}
+
+  void move_to(const Band& band, Span keys) { b = band.b, h = band.kv_head, tile = keys, features = positions = {}; }
+
+  Left by_features(Span seen) {
+    if (!features.data) rows.read(0, tensor, b, h, tile.first, tile.count), features = rows.left_by_features();
+    return features.from(seen.first - tile.first);
+  }
+
+  Left by_positions(Span seen) {
+    if (!positions.data) by_features(seen), positions = rows.left_by_positions();
+    return positions.from(0, (seen.first - tile.first) / PER_WORD);
+  }
+
+ private:
+  const Tensor& tensor;
+  Rows rows;
+  int b, h;
+  Span tile;
+  Left features, positions;
+};
+
 class Scorer {
  public:
   const Matrix raw;
@@ -65,8 +90,8 @@ class Scorer {
     if (arena.memory && p.score) fill<Real>(modified.data, KEYS * PITCH, 0);
   }
 
-  // Moves to a tile, and says whether any of it is visible. The mask mod is asked before any product is spent.
-  bool uncover(const Strip& strip, Span keys) {
+  // Moves to a tile, and trims it to the keys that the strip sees, if any. So the mask is asked before any product.
+  Span uncover(const Strip& strip, Span keys) {
     const int size = p.planes.kv_size, first = keys.first / size, last = (keys.end() - 1) / size;
     const u32 columns = (2ull << last % WORD) - (1ull << first % WORD);
     u32 some = 0, every = columns;
@@ -74,12 +99,15 @@ class Scorer {
       const Word bits = p.planes.at(strip.b, strip.h + head, row, first / WORD);
       some |= bits.live | bits.full, every &= bits.live & bits.full;
     });
-    is_veiled = every != columns;
-    if (!is_veiled || !(some & columns)) return !is_veiled;
+    cover = nullptr;
+    if (every == columns) return keys;
+    if (!(some & columns)) return {};
     for (int head = 0; head < strip.heads; ++head)
       p.mask(captures, patch_of(strip, head, keys), veil[0] + head * strip.queries);
     for_each_block_row(p.planes, strip, [&](int head, int row) { overrule(strip, head, row, keys); });
-    return shows_any(strip.lanes(), keys.count);
+    const Span seen = trim(strip.lanes(), keys.count);
+    cover = veil[seen.first];
+    return {keys.first + seen.first, seen.count};
   }
 
   // In multiples of the problem's `unit`.
@@ -87,7 +115,7 @@ class Scorer {
     multiply({key_rows, queries, raw, words_in(p.width), SET, next_keys}, keys.count, strip.lanes());
     for (int head = 0, lane = 0; p.score && head < strip.heads; ++head, lane += strip.queries)
       p.score(captures, patch_of(strip, head, keys), p.scale, raw[0] + lane, modified[0] + lane);
-    if (is_veiled) hide(strip.lanes(), keys.count);
+    if (cover) hide(strip.lanes(), keys.count);
     return modified;
   }
 
@@ -95,7 +123,7 @@ class Scorer {
   const Problem& p;
   const Captures& captures;
   const Matrix modified, veil;
-  bool is_veiled;
+  const Real* cover;  // the veil from the first key seen, or null if all is visible
 
   // The mask mod has a say in partial blocks alone.
   void overrule(const Strip& strip, int head, int row, Span keys) {
@@ -105,28 +133,32 @@ class Scorer {
     for (i64 column = first_column, kv = keys.first; kv < keys.end(); kv = ++column * kv_size) {
       const bool live = bits.live >> column % WORD & 1, full = bits.full >> column % WORD & 1;
       if (live && !full) continue;
-      const Real cover = live ? 0 : full ? not_a_number() : -INFINITE;
+      const Real instead = live ? 0 : full ? not_a_number() : -INFINITE;
       for (const i64 end = min<i64>((column + 1) * kv_size, keys.end()); kv < end; ++kv)
-        fill(veil[kv - keys.first] + head * strip.queries + (q - strip.q), q_end - q, cover);
+        fill(veil[kv - keys.first] + head * strip.queries + (q - strip.q), q_end - q, instead);
     }
   }
 
   void hide(int lanes, int keys) const {
     for (int lane = 0; lane < lanes; lane += LANES) {
       for (int place = lane; place < keys * PITCH; place += PITCH) {
-        const Reals cover = load(veil.data + place);
-        store(modified.data + place, cover == 0 ? load(modified.data + place) : cover);
+        const Reals instead = load(cover + place);
+        store(modified.data + place, instead == 0 ? load(modified.data + place) : instead);
       }
     }
   }
 
-  bool shows_any(int lanes, int keys) const {
-    for (int lane = 0; lane < lanes; lane += LANES) {
-      Truths shown{};
-      for (int key = 0; key < keys; ++key) shown |= load(veil[key] + lane) != -INFINITE;
-      for (int spare = lanes - lane; spare < LANES; ++spare) shown[spare] = 0;
-      if (any(shown)) return true;
-    }
-    return false;
+  Span trim(int lanes, int keys) const {
+    const auto is_hidden = [&](int key) {
+      int shown = 0;
+      for (int lane = 0; lane < lanes; ++lane) shown |= veil[key][lane] != -INFINITE;
+      return !shown;
+    };
+    int first = 0, end = keys;
+    while (first < end && is_hidden(first)) ++first;
+    if (first == end) return {};
+    while (is_hidden(end - 1)) --end;
+    first -= first % DEPTH_STEP;
+    return {first, min(round_up(end, DEPTH_STEP), keys) - first};
   }
 };
