@@ -47,7 +47,8 @@ struct Product {
   const Stored* next = nullptr;
 
   INLINE Product from(int row, int column) const {
-    return {a.from(row), b.from(0, column), c.from(row, column), words, mode, next ? next + row * words * PER_WORD : next};
+    const Stored* const ahead = next ? next + row * words * PER_WORD : nullptr;
+    return {a.from(row), b.from(0, column), c.from(row, column), words, mode, ahead};
   }
 };
 
