@@ -12,7 +12,8 @@ struct Job {
   Word* planes;
   bool* saw_poison;
   i64 heads, rows, columns, words, q_len, kv_len, q_size, kv_size;
-  Captures captures;
+  i64 word_size;                     // the keys in a word's blocks
+  Captures captures, word_captures;  // the summaries of the second are over whole words of keys
 };
 
 struct Span { int first, last; };
@@ -41,27 +42,23 @@ struct Row {
   const int b, h, row;
   const Span queries = span_of(row, job.q_size, job.q_len);
 
-  // Bounds all the word's blocks in one loop that vectorises, since a long mask is nearly all empty.
-  u32 may_be_live(int first, int count) const {
-    u32 bits = 0;
-    for (int i = 0; i < count; ++i) {
-      const Span keys = span_of(first + i, job.kv_size, job.kv_len);
-      bits |= u32(ever(job.captures, b, h, row, first + i, queries.first, queries.last, keys.first, keys.last)) << i;
-    }
-    return bits;
+  bool may_be_live(const Captures& captures, int column, Span keys) const {
+    return ever(captures, b, h, row, column, queries.first, queries.last, keys.first, keys.last);
   }
 
   Seen classify(int column, Span keys) const {
+    if (!may_be_live(job.captures, column, keys)) return {};
     if (always(job.captures, b, h, row, column, queries.first, queries.last, keys.first, keys.last)) return {1, 1, 0};
     return evaluate_block(job.captures, b, h, queries, keys);
   }
 
-  Word word(int first) const {
+  // A long mask is nearly all empty, so the word is first bounded as one wide block.
+  Word word(int index) const {
     Word word{};
-    for (u32 left = may_be_live(first, minimum<i64>(job.columns - first, WORD)); left; left &= left - 1) {
-      const int bit = __builtin_ctz(left);
-      const Span keys = span_of(first + bit, job.kv_size, job.kv_len);
-      const Seen seen = classify(first + bit, keys);
+    if (!may_be_live(job.word_captures, index, span_of(index, job.word_size, job.kv_len))) return word;
+    for (int bit = 0, column = index * WORD; bit < WORD && column < job.columns; ++bit, ++column) {
+      const Span keys = span_of(column, job.kv_size, job.kv_len);
+      const Seen seen = classify(column, keys);
       const bool whole = queries.last - queries.first == job.q_size - 1 && keys.last - keys.first == job.kv_size - 1;
       word.live |= u32(seen.some) << bit, word.full |= u32(seen.every && whole) << bit;
       if (seen.poison) __atomic_store_n(job.saw_poison, true, __ATOMIC_RELAXED);
@@ -74,6 +71,6 @@ extern "C" void build(Job& job) {
   for (i64 task; job.queue.draw(task);) {
     const i64 slice = task / job.rows;
     const Row row{job, int(slice / job.heads), int(slice % job.heads), int(task % job.rows)};
-    for (i64 word = 0; word < job.words; ++word) job.planes[task * job.words + word] = row.word(word * WORD);
+    for (i64 word = 0; word < job.words; ++word) job.planes[task * job.words + word] = row.word(word);
   }
 }

@@ -17,7 +17,7 @@ from ..runtime.nvrtc import read_files
 from . import torch_builder
 from .cuda_kernels import render_mask
 from .summaries import Geometry, summarise
-from .tile_map import empty_planes
+from .tile_map import WORD, empty_planes
 
 
 def build_planes(mask: DenseMod, geometry: Geometry) -> Tensor:
@@ -25,10 +25,14 @@ def build_planes(mask: DenseMod, geometry: Geometry) -> Tensor:
         return torch_builder.build_planes(mask, geometry)
     mods, planes = mask.mods, empty_planes(geometry.slices, geometry.grid, geometry.device)
     saw_poison = planes.new_zeros((), dtype=torch.bool)
-    captures = mods.captures + summarise(block_bounds(mods.program), mods, geometry)
-    sizes = geometry.slices[1], *geometry.grid, planes.shape[3], *geometry.lengths, *geometry.block_size
-    arguments = struct.pack("10q", planes.data_ptr(), saw_poison.data_ptr(), *sizes)
-    arguments += pack_captures(captures, mods.parameters)
+    q_size, kv_size = geometry.block_size
+    word_size = min(WORD * kv_size, geometry.lengths[1])
+    levels = geometry, geometry._replace(block_size=(q_size, word_size))
+    summaries = [summarise(block_bounds(mods.program), mods, level) for level in levels]
+
+    sizes = geometry.slices[1], *geometry.grid, planes.shape[3], *geometry.lengths, q_size, kv_size, word_size
+    arguments = struct.pack("11q", planes.data_ptr(), saw_poison.data_ptr(), *sizes)
+    arguments += b"".join(pack_captures(mods.captures + level, mods.parameters) for level in summaries)
     threads.run(_builder(mods.program), math.prod(planes.shape[:3]), arguments, torch.get_num_threads())
     return torch_builder.build_planes(mask, geometry) if saw_poison else planes  # which raises, and names the cause
 
