@@ -116,7 +116,7 @@ def complete_the_interpreter():
 
     for name in EXACT_FUNCTIONS:
         setattr(libdevice, name, through_torch(getattr(torch, name)))
-    libdevice.rint = through_torch(torch.round)
+    libdevice.nearbyint = through_torch(torch.round)
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     builder, binary_op = interpreter.interpreter_builder, interpreter.interpreter_builder.binary_op
     builder.binary_op = lambda *arguments: _typed_as_bool(binary_op(*arguments))

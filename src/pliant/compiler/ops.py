@@ -136,7 +136,7 @@ OPS: dict[str, Op] = {
 
     "floor": _rounding("floor", "tl.floor({0})"),
     "ceil": _rounding("ceil", "tl.ceil({0})"),
-    "round": _rounding("round", "libdevice.rint({0})"),
+    "round": _rounding("round", "libdevice.nearbyint({0})"),
     "trunc": _rounding("trunc", "libdevice.trunc({0})"),
     "exp": _function("exp", lambda x, y: y, triton_fast="tl.exp({0})"),
     "exp2": _function("exp2", lambda x, y: y * LN2, triton_fast="tl.exp2({0})"),

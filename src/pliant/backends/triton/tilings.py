@@ -96,10 +96,11 @@ def fits(tiling: Tiling, work: Work, chip: Chip) -> bool:
 def _candidates(work: Work, chip: Chip) -> list[Tiling]:
     """On AMD, a second wave on a SIMD would halve each one's registers, and loads are staged in registers too."""
     warps, stages = ((4,), (1, 2)) if _is_amd(chip) else ((4, 8), (3, 2, 1))
+    outers, inners = (_SIDES, _SIDES) if work.itemsize == 2 else (_SIDES[1:], _SIDES[2:])
     sweeps = (False, True) if work.role is Role.KEY_GRADIENTS else (False,)
     return [
         tiling
-        for tiling in itertools.starmap(Tiling, itertools.product(_SIDES, _SIDES, warps, stages, sweeps))
+        for tiling in itertools.starmap(Tiling, itertools.product(outers, inners, warps, stages, sweeps))
         if tiling.outer <= work.tallest
         and (tiling.inner <= tiling.outer or work.role is Role.DECODE)
         and (tiling.warps == 4 or tiling.warps * _WARP_ROWS <= tiling.outer)
@@ -133,6 +134,8 @@ def _held_bytes(tiling: Tiling, work: Work) -> int:
 def _shared_bytes(tiling: Tiling, work: Work, chip: Chip) -> int:
     """An estimate. The compiler has the last word."""
     held, stage = _held_bytes(tiling, work), tiling.inner * sum(work.columns) * work.itemsize
+    if work.itemsize == 4 and not _is_amd(chip):  # a float32 operand is multiplied as two halves
+        held *= 2
     if _multiplies_from_shared_memory(tiling, chip):
         return held + tiling.stages * stage
     widest = max(part_edges(width)[1] for width in work.columns) * work.itemsize
@@ -152,6 +155,6 @@ def _registers(tiling: Tiling, work: Work, chip: Chip) -> float:
         case Role.KEY_GRADIENTS:
             columns = (max(qk, v) if tiling.twice else qk + v) + tiling.inner * 2
     holds_operands = work.role is not Role.KEY_GRADIENTS and not _multiplies_from_shared_memory(tiling, chip)
-    words = tiling.outer * columns * work.itemsize // 2  # a float32 operand is multiplied as two halves
+    words = tiling.outer * columns * (1 if work.itemsize == 2 else 3)  # in float32, with their halves
     words += _held_bytes(tiling, work) // 4 if holds_operands else 0
     return words / (tiling.warps * chip.target.warp_size)
