@@ -97,17 +97,17 @@ def test_a_quick_part_of_the_shared_suite(backend, case):
 
 
 def test_a_broken_list_and_a_poisoned_mask_leave_nan(backend, decoding):
-    q, k, v = backend.inputs(1, 1, 40)
+    q, k, v = backend.inputs(1, 1, 80)
     counts, indices = (torch.tensor([[x]], device=q.device) for x in ([1, 1], [[0, 1], [2, 1]]))
     ids = torch.zeros(15, device=q.device)
-    mask = pliant.BlockMask.from_kv_blocks(counts, indices, BLOCK_SIZE=20, mask_mod=lambda b, h, i, j: ids[i] <= j)
+    mask = pliant.BlockMask.from_kv_blocks(counts, indices, BLOCK_SIZE=40, mask_mod=lambda b, h, i, j: ids[i] <= j)
     with (
         mock.patch.object(lists, "raises_on", lambda _: False),
         mock.patch.object(dispatch, "raises_on", lambda _: False),
     ):
         for forced in backend, decoding:
             out = pliant.flex_attention(q, k, v, block_mask=mask, kernel_options=forced.options)
-            assert out.isnan().all(-1).flatten().tolist() == [False] * 15 + [True] * 25
+            assert out.isnan().all(-1).flatten().tolist() == [False] * 15 + [True] * 65
 
 
 @pytest.mark.parametrize("widths", [(1, 3), (20, 40), (96, 80), (192, 128), (256, 256), (576, 512)], ids=str)
@@ -127,7 +127,7 @@ def test_what_it_declines(backend, decoding):
 
 
 def test_groups_broadcast_keys_and_odd_layouts(backend):
-    q, k, v = backend.inputs(2, 3, 40, 70, 16, kv_heads=1, dtype=torch.float32)
+    q, k, v = backend.inputs(2, 3, 66, 70, 16, kv_heads=1, dtype=torch.float32)
     misaligned = torch.nn.functional.pad(k[:1], (1, 2))[..., 1:-2]
     mask_mod = lambda b, h, i, j: i + 10 * h + 5 * b >= j
     check(backend, q.mT.contiguous().mT, misaligned, v[:1], lambda s, b, h, i, j: s * (1 + h), mask_mod, use_lse=True)
@@ -208,7 +208,7 @@ def test_a_growing_cache_keeps_its_kernels(decoding, gpu, launched):
 
 
 def test_sizes_and_strides_share_their_kernels(backend, launched):
-    for shape in (1, 1, 1, 1), (2, 3, 16, 33), (1, 2, 130, 16):
+    for shape in (1, 1, 65, 1), (2, 3, 80, 33), (1, 2, 130, 16):
         inputs = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in backend.inputs(*shape)]
         out = pliant.flex_attention(*(x.requires_grad_() for x in inputs), kernel_options=backend.options)
         out.backward(torch.ones_like(out))
@@ -216,7 +216,7 @@ def test_sizes_and_strides_share_their_kernels(backend, launched):
 
 
 def test_a_mask_keeps_its_schedule(backend, launched):
-    inputs, mask = backend.inputs(1, 1, 20), pliant.create_block_mask(causal, None, None, 20, 20, backend.device)
+    inputs, mask = backend.inputs(1, 1, 70), pliant.create_block_mask(causal, None, None, 70, 70, backend.device)
     for _ in range(3):
         pliant.flex_attention(*inputs, block_mask=mask, kernel_options=backend.options)
     assert len(launched) == 1 + 3
@@ -230,8 +230,8 @@ def test_tuning_changes_no_gradient(backend, monkeypatch, tmp_path):
         monkeypatch.setattr(
             tuner, "_fastest", lambda search, kernels: [search.trial(x) for x in kernels].count(None) - 1
         )
-    table = backend.randn(50, dtype=torch.float32)
-    check(backend, *backend.inputs(1, 1, 50), lambda s, b, h, q, k, t: s + t[k], causal, trained=[table])
+    table = backend.randn(70, dtype=torch.float32)
+    check(backend, *backend.inputs(1, 1, 70), lambda s, b, h, q, k, t: s + t[k], causal, trained=[table])
     assert len(list(tmp_path.glob("*.tuned"))) == 3
 
 

@@ -25,7 +25,6 @@ _PREFERRED = {  # by device type, best first
     "xpu": ("TRITON",),
     "cpu": ("CPU",),
 }
-_SHORT_QUERY = 64  # up to this length, a forward pass that Triton could run goes to decoding
 BACKEND_NAMES = ("AUTO", *_MODULES)
 
 
@@ -37,7 +36,7 @@ def _load(name: str) -> Any:
 
 def _preferred(problem: Problem, is_forward: bool) -> tuple[str, ...]:
     names = _PREFERRED.get(problem.query.device.type, ())
-    is_decoding = is_forward and "TRITON" in names and problem.query.shape[2] <= _SHORT_QUERY
+    is_decoding = is_forward and "TRITON" in names and _load("TRITON").is_decoding(problem)
     return ("TRITON_DECODE", *names) if is_decoding else names
 
 

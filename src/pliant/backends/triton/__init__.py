@@ -13,6 +13,7 @@ NAME = "triton"
 
 _DEVICE_TYPES = ("cuda", "xpu")  # ROCm's devices are called cuda too
 _MAX_WIDTH = 576
+_SHORT_QUERY = 64
 
 
 def unsupported(problem: Problem) -> str | None:
@@ -26,6 +27,11 @@ def unsupported(problem: Problem) -> str | None:
     return None
 
 
+def is_decoding(problem: Problem) -> bool:
+    """Whether the queries are too few to fill the card, or a tile, by themselves."""
+    return problem.query.shape[2] <= _SHORT_QUERY
+
+
 @functools.cache
 def passes() -> Any:
     """Importing Triton takes a third of a second, which a call that runs elsewhere need not pay."""
@@ -36,7 +42,7 @@ def passes() -> Any:
 
 
 def forward(problem: Problem) -> Outputs:
-    return passes().forward(problem)
+    return passes().decode(problem) if is_decoding(problem) else passes().forward(problem)
 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:

@@ -1,5 +1,7 @@
 """Brings tensors into the one form that the kernels read and write: rows that are dense, and aligned to 16 bytes."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -9,39 +11,46 @@ from .tilings import LONGEST_SIDE
 
 
 def padded_width(tensor: Tensor) -> int:
-    return tensor.shape[3] + -tensor.shape[3] % (ALIGNMENT // tensor.itemsize)
+    width = tensor.shape[3]
+    return width + -width % (ALIGNMENT // tensor.itemsize)
 
 
-def is_usable(tensor: Tensor) -> bool:
-    (batch, heads, length, width), strides = tensor.shape, tensor.stride()
-    steps = width | strides[0] * (batch > 1) | strides[1] * (heads > 1) | strides[2] * (length > 1)
-    return strides[3] == 1 and (steps * tensor.itemsize | tensor.data_ptr()) % ALIGNMENT == 0
+@functools.lru_cache(maxsize=1024)
+def _steps(shape: torch.Size, strides: tuple[int, ...], itemsize: int) -> tuple[int, ...] | None:
+    """The strides of a `View`, if there can be one. A dimension of size one broadcasts."""
+    steps = [stride * itemsize if size > 1 else 0 for size, stride in zip(shape[:3], strides, strict=False)]
+    if strides[3] != 1 or any(step % ALIGNMENT for step in (*steps, shape[3] * itemsize)):
+        return None
+    return tuple(step // ALIGNMENT for step in steps)
 
 
-def readable(tensor: Tensor) -> Tensor:
-    """The tensor itself if it can be, and otherwise a copy that is padded with zeros."""
-    if is_usable(tensor):
-        return tensor
-    copy = tensor.new_zeros((*tensor.shape[:3], padded_width(tensor)))
+def _in_place(tensor: Tensor) -> View | None:
+    steps = _steps(tensor.shape, tensor.stride(), tensor.itemsize)
+    return None if steps is None or tensor.data_ptr() % ALIGNMENT else View(tensor, *steps)
+
+
+def _padded(tensor: Tensor) -> Tensor:
+    return tensor.new_zeros((*tensor.shape[:3], padded_width(tensor)))
+
+
+def readable(tensor: Tensor) -> View:
+    """Of the tensor itself if it can be, and otherwise of a copy."""
+    if view := _in_place(tensor):
+        return view
+    copy = _padded(tensor)
     copy[..., : tensor.shape[3]] = tensor
-    return copy
+    return readable(copy)
 
 
-def writable(result: Tensor) -> Tensor:
-    """The tensor itself if it can be, and otherwise a stand-in, for `deliver`."""
-    return result if is_usable(result) else result.new_empty((*result.shape[:3], padded_width(result)))
+def writable(result: Tensor) -> View:
+    """Of the tensor itself if it can be, and otherwise of a stand-in, for `deliver`."""
+    return _in_place(result) or writable(_padded(result))
 
 
-def deliver(written: Tensor, result: Tensor) -> Tensor:
-    return result if written is result else result.copy_(written[..., : result.shape[3]])
+def deliver(written: View, result: Tensor) -> Tensor:
+    return result if written.data is result else result.copy_(written.data[..., : result.shape[3]])
 
 
-def view_of(tensor: Tensor) -> View:
-    """A batch of one broadcasts."""
-    unit, (batch, head, row, _) = ALIGNMENT // tensor.itemsize, tensor.stride()
-    return View(tensor, batch // unit if tensor.shape[0] > 1 else 0, head // unit, row // unit)
-
-
-def any_is_wide(*tensors: Tensor) -> bool:
+def any_is_wide(views: tuple[View, ...], length: int, itemsize: int) -> bool:
     """Whether an offset within one head may need 64 bits."""
-    return any((x.shape[2] + LONGEST_SIDE) * x.stride(2) > torch.iinfo(torch.int32).max for x in tensors)
+    return max([view.row for view in views]) * (ALIGNMENT // itemsize) * (length + LONGEST_SIDE) >= 2**31

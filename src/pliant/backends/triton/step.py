@@ -20,7 +20,7 @@ from .kernels.sweep import Call
 from .mods import RenderedMods, Target, render_mods
 from .operands import padded_width
 from .schedules import NO_MASK, mask_arguments
-from .tilings import LONGEST_SIDE, Role, Tiling, Work
+from .tilings import LONGEST_SIDE, TALLEST_IN_DECODING, Role, Tiling, Work
 
 _KERNELS = {
     Role.FORWARD: forward.attend,
@@ -93,8 +93,11 @@ class Step:
         self.role, self.problem, self.operands, self.slices, self.rows = role, problem, operands, slices, rows
         self.harmless = harmless or (lambda: operands)
         query = problem.query
-        self.device, self.gpu = query.device, gpu_of(query.device)
-        tallest = min(max(16, triton.next_power_of_2(rows)), 64) if role is Role.DECODE else LONGEST_SIDE
+        self.device = query.device
+        self.gpu = gpu_of(self.device)
+        tallest = (
+            min(max(16, 1 << (rows - 1).bit_length()), TALLEST_IN_DECODING) if role is Role.DECODE else LONGEST_SIDE
+        )
         work = Work(role, padded_width(query), padded_width(problem.value), query.itemsize, tallest, self._grain())
         allows_tf32 = query.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         sizes = (slices,) if role is Role.DECODE else (slices, query.shape[2], problem.key.shape[2])

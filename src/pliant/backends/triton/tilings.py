@@ -8,6 +8,7 @@ from ...runtime.triton_launcher import Chip
 from .kernels.rows import part_edges
 
 LONGEST_SIDE = 128
+TALLEST_IN_DECODING = 64
 _SIDES = LONGEST_SIDE, 64, 32, 16
 _WARP_ROWS = 16  # the fewest rows that a warp multiplies
 _MAX_THREADS = 1024
@@ -16,7 +17,7 @@ _MAX_UNROLLED = 2048  # operations of mods in one thread's loop; more would spil
 _ROOMY_REGISTERS = 168  # leaves some for addresses and mods
 
 
-class Role(enum.Enum):
+class Role(enum.IntEnum):
     FORWARD = enum.auto()
     DECODE = enum.auto()
     QUERY_GRADIENTS = enum.auto()

@@ -14,7 +14,10 @@ COLUMNS_AT_ONCE = tl.constexpr(128)
 
 
 class Shares(NamedTuple):
-    """Contiguous float32: `out` is `[splits, B, H, Lq, width]`, and the statistics lack the last dimension."""
+    """Contiguous float32: `out` is `[splits, B, H, Lq, width]`, and the statistics lack the last dimension.
+
+    The sums are taken relative to the greatest of `max_scores`.
+    """
 
     out: Pointer
     lse: Pointer
