@@ -1,5 +1,6 @@
 """Tensors as the copy engine needs them."""
 
+import functools
 import struct
 
 import torch
@@ -8,15 +9,17 @@ from torch import Tensor
 from ...runtime import cuda
 
 
-def is_addressable(x: Tensor) -> bool:
-    """Whether rows are contiguous and start on 16 bytes. Any other strides will do, zero too."""
-    (batch, heads, length, _), (batch_stride, head_stride, row_stride, step) = x.shape, x.stride()
-    strides = (batch > 1 and batch_stride) | (heads > 1 and head_stride) | (length > 1 and row_stride)
-    return step == 1 and not strides % 8 and not x.data_ptr() % 16
+@functools.lru_cache(maxsize=1024)
+def _has_aligned_rows(shape: torch.Size, strides: tuple[int, ...]) -> bool:
+    return strides[3] == 1 and all(
+        size == 1 or stride % 8 == 0 for size, stride in zip(shape[:3], strides, strict=False)
+    )
 
 
 def addressable(x: Tensor) -> Tensor:
-    return x if is_addressable(x) else x.clone(memory_format=torch.contiguous_format)
+    """`x`, if its rows are contiguous and start on 16 bytes, or else a copy. Any other strides will do, zero too."""
+    is_fine = not x.data_ptr() % 16 and _has_aligned_rows(x.shape, x.stride())
+    return x if is_fine else x.clone(memory_format=torch.contiguous_format)
 
 
 def writable(x: Tensor) -> Tensor:

@@ -48,7 +48,9 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args) {
   NO_UNROLL for (u32 n = 0, count = 0;; ++n) {
     const Step step = shared.queue.pop(n);
-    const bool has_tile = step.kind() != SKIPPED;
+    const bool has_tile = step.kind() != SKIPPED, has_new_keys = has_tile && step.is(Step::FIRST);
+    const Row keys{step.b * args.kv_batch_step, int(u32(step.h) / args.heads_per_kv_head), step.kv()};
+    if (has_new_keys) prefetch_tile<QK_WIDTH>(maps.key, keys), prefetch_tile<V_WIDTH>(maps.value, keys);
     constexpr int BYTES = sizeof(*shared.query) + sizeof(*shared.grad_out) + sizeof(Statistics);
     shared.queries.send(n, has_tile ? BYTES : 0, [&](u32 stage, Barrier& done) {
       shared.steps[stage] = step;
@@ -59,11 +61,10 @@ DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args) 
     });
     if (step.is(Step::DONE)) return;
     // The keys follow the first queries, since those need not wait for the previous item to end.
-    if (has_tile && step.is(Step::FIRST)) {
-      const Row first{step.b * args.kv_batch_step, int(u32(step.h) / args.heads_per_kv_head), step.kv()};
+    if (has_new_keys) {
       shared.keys.send(count++, shared.key.BYTES + shared.value.BYTES, [&](u32, Barrier& done) {
-        load_tile(shared.key, maps.key, first, done);
-        load_tile(shared.value, maps.value, first, done);
+        load_tile(shared.key, maps.key, keys, done);
+        load_tile(shared.value, maps.value, keys, done);
       });
     }
   }

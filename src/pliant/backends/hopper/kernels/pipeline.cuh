@@ -87,6 +87,13 @@ DEVICE void load_tile(Tile<ROWS, WIDTH>& tile, const TensorMap& map, Row first, 
                  "r"(first.h), "r"(first.b), "r"(address_of(&done)) : "memory");
 }
 
+// Brings a tile as far as L2, while its place in shared memory is still taken.
+template <int WIDTH> DEVICE void prefetch_tile(const TensorMap& map, Row first) {
+  UNROLL for (int chunk = 0; chunk < chunks_of(WIDTH); ++chunk)
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+                 ::"l"(&map), "r"(chunk * 64), "r"(first.position), "r"(first.h), "r"(first.b));
+}
+
 template <class T> DEVICE void load_whole(T& shared, const T* global, Barrier& done) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(address_of(&shared)), "l"(global), "n"(sizeof(T)), "r"(address_of(&done)) : "memory");

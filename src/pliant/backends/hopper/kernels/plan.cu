@@ -46,8 +46,7 @@ extern "C" __global__ void classify(const __grid_constant__ Blocks blocks, const
     const Kind kind = exists ? classify_tile(blocks, slice, q, q + t.tile_queries, kv, kv + t.tile_keys) : SKIPPED;
     const uint2 bits{__ballot_sync(WHOLE_WARP, kind & 1), __ballot_sync(WHOLE_WARP, kind & 2)};
     if (lane == 0) plan.kinds_of(slice, line.index)[word] = bits;
-    // Keys are walked downwards, and queries upwards.
-    if ((bits.x | bits.y) && !(t.lines_are_keys && line.tiles)) line.first_word = word;
+    if (bits.x | bits.y) line.start = word;
     line.tiles += __popc(bits.x | bits.y);
   }
   const int q = line.index * t.tile_queries;

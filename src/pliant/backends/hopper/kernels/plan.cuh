@@ -28,9 +28,9 @@ struct Blocks {
 
 struct alignas(16) Line {
   int index;
-  int tiles;       // that are not skipped
-  int first_word;  // where the walk over them starts
-  int is_broken;   // whether a block list of one of its queries is
+  int tiles;      // that are not skipped
+  int start;      // the last word that has any
+  int is_broken;  // whether the block list of one of its queries is
 };
 
 struct Plan {

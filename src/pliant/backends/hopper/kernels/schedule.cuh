@@ -52,8 +52,9 @@ struct StepQueue {
   }
 };
 
-// The tiles of one line that are not skipped. Queries go upwards. Keys go downwards, the nearest first: those tend to
-// score highest, so that the softmax's shift settles at once.
+// The tiles of one line that are not skipped, from the last to the first. In the forward pass that meets the nearest
+// keys first, which tend to score highest, so the softmax's shift settles at once. In the backward pass, the blocks
+// that work on one head stay close to one another, and share its queries and sums in L2.
 class Walk {
   const uint2* kinds;
   uint2 word;
@@ -62,25 +63,23 @@ class Walk {
  public:
   DEVICE static Line line_at(const Plan& plan, int slice, int rank) {
     if (MASKED) return plan.order[slice * plan.lines + rank];
-    return {rank, plan.tiles_per_line, KEYS_ARE_ROWS ? 0 : plan.tiles_per_line - 1, false};
+    return {rank, plan.tiles_per_line, plan.tiles_per_line - 1, false};
   }
 
-  DEVICE Walk(const Plan& plan, int slice, Line line) : at(line.first_word) {
+  DEVICE Walk(const Plan& plan, int slice, Line line) : at(line.start) {
     if (MASKED) kinds = plan.kinds_of(slice, line.index) + at, word = *kinds;
   }
 
   // Returns the next tile. Without a mask, its kind is FULL even at an edge.
   DEVICE int next(Kind& kind) {
-    constexpr int DIRECTION = KEYS_ARE_ROWS ? 1 : -1;
     kind = FULL;
-    if constexpr (MASKED) return next_marked(kind, DIRECTION);
-    else return (at += DIRECTION) - DIRECTION;
+    return MASKED ? next_marked(kind) : at--;
   }
 
  private:
-  DEVICE int next_marked(Kind& kind, int direction) {
-    NO_UNROLL while (!(word.x | word.y)) at += direction, kinds += direction, word = *kinds;
-    const int bit = KEYS_ARE_ROWS ? __ffs(word.x | word.y) - 1 : 31 - __clz(word.x | word.y);
+  DEVICE int next_marked(Kind& kind) {
+    NO_UNROLL while (!(word.x | word.y)) --at, word = *--kinds;
+    const int bit = 31 - __clz(word.x | word.y);
     kind = kind_in(word, bit);
     word.x &= ~(1u << bit), word.y &= ~(1u << bit);
     return 32 * at + bit;
