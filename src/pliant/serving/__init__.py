@@ -1,0 +1,9 @@
+"""What a serving loop needs around attention: a paged cache, packed sequences, and merging of partial results."""
+
+from .merging import merge
+from .paged_cache import PagedCache
+from .pages import OutOfPagesError
+from .step import Step
+from .varlen import varlen_attention
+
+__all__ = ["OutOfPagesError", "PagedCache", "Step", "merge", "varlen_attention"]

@@ -1,0 +1,246 @@
+"""The paged cache, packed sequences and merging."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from conftest import NEEDS_GPU, Backend
+from oracle import assert_accurate, dense_attention
+from torch.nn.attention.experimental._paged_attention import PagedAttention
+
+import pliant
+from pliant import masks, scores
+from pliant.serving import OutOfPagesError, PagedCache, Step, merge, varlen_attention
+
+CPU = Backend("AUTO", "cpu", (torch.float32,))
+HEADS, KV_HEADS, WIDTH = 4, 2, 32
+
+
+def assert_matches(got, q, k, v, score_mod=None, mask_mod=masks.causal, b=0):
+    """For one sequence, whose queries are its last tokens."""
+    start = k.shape[2] - q.shape[2]
+    mods = (
+        score_mod and (lambda s, _, h, i, j: score_mod(s, b, h, i + start, j)),
+        lambda _, h, i, j: mask_mod(b, h, i + start, j),
+    )
+    exact, plain = dense_attention(q.double(), k.double(), v.double(), *mods)[0], dense_attention(q, k, v, *mods)[0]
+    assert_accurate("out", got, exact, plain, q.dtype)
+
+
+class Server:
+    """A cache, beside a plain copy of each sequence."""
+
+    def __init__(self, backend, pages, page_size=16):
+        self.backend, self.history = backend, {}
+        shape = {"kv_heads": KV_HEADS, "head_size": WIDTH, "layers": 2}
+        self.cache = PagedCache(
+            pages, page_size, max_length=500, **shape, dtype=backend.dtypes[0], device=backend.device
+        )
+
+    def start(self, *names):
+        for name in names:
+            self.cache.reserve(name)
+            self.history[name] = self.backend.randn(2, 1, KV_HEADS, 0, WIDTH)
+
+    def fork(self, parent, child):
+        self.cache.fork(parent, child)
+        self.history[child] = self.history[parent]
+
+    def inputs(self, tokens, rows, width):
+        """Their padding is NaN."""
+        tensors = self.backend.inputs(rows, HEADS, width, width=WIDTH, kv_heads=KV_HEADS)
+        for x, (row, count) in itertools.product(tensors[1:], enumerate([*tokens.values(), *[0] * rows][:rows])):
+            x[row, :, count:] = math.nan
+        return tensors
+
+    def run(self, score_mod=None, mask_mod=masks.causal, **tokens):
+        step = Step(self.cache, len(tokens) + 1, max(tokens.values()))
+        q, k, v = self.inputs(tokens, *step.positions.shape)
+        step.plan(tokens)
+        step.append(k, v, 1)
+        out = step.attend(q, step.block_mask(mask_mod), 1, score_mod=score_mod, kernel_options=self.backend.options)
+        self.check(tokens, step, out, q, k, v, score_mod, mask_mod)
+
+    def check(self, tokens, step, out, q, k, v, *mods):
+        for row, (name, count) in enumerate(tokens.items()):
+            new = torch.stack([k, v])[:, row, None, :, :count]
+            keys, values = self.history[name] = torch.cat([self.history[name], new], 3)
+            assert step.positions[row, :count].tolist() == list(range(keys.shape[2] - count, keys.shape[2]))
+            assert_matches(out[row, None, :, :count], q[row, None, :, :count], keys, values, *mods, b=row)
+            assert not out[row, :, count:].any()
+        assert not out[len(tokens) :].any()
+
+
+@pytest.mark.parametrize("page_size", [16, 48, 256])
+def test_sequences_join_fork_and_leave(backend, page_size):
+    server = Server(backend, 5 + 800 // page_size, page_size)
+    server.start("a", "b")
+    server.run(a=300, b=47)
+    server.fork("a", "c")
+    server.run(b=1, c=1, a=1)
+    server.cache.free("a")
+    server.start("d")
+    server.run(d=140, c=20, b=1)
+    server.run(c=1, d=1)
+
+
+def test_mods_see_positions_in_the_sequence(backend):
+    server, reach = Server(backend, 40), torch.tensor([150, 9, 0], device=backend.device)
+    mods = scores.alibi(HEADS), lambda b, h, q, kv: (kv <= q) & (q - kv <= reach[b])
+    server.start("a", "b")
+    for tokens in {"a": 130, "b": 200}, {"b": 140, "a": 3}, {"a": 1, "b": 1}:
+        server.run(*mods, **tokens)
+
+
+def test_a_scattered_pool_holds_no_trace_of_earlier_nan(backend):
+    server = Server(backend, 19)
+    step, junk = Step(server.cache, 1, 16), backend.randn(1, KV_HEADS, 16, WIDTH) * math.nan
+    for name in range(19):
+        server.cache.reserve(name)
+        step.plan({name: 16})
+        step.append(junk, junk, 1)
+    for name in range(19):
+        server.cache.free(name)
+    server.start(*"abcdef")
+    for count in 13, 17, 1, 5:
+        server.run(**dict.fromkeys("abcdef", count))
+    assert server.cache.free_pages == 1
+
+
+def test_a_batch_that_grows_in_turn_keeps_its_tiles_to_itself():
+    server = Server(CPU, 64)
+    server.start(*"abcd")
+    step = Step(server.cache, 4, 16)
+    for _ in range(16):
+        step.plan(dict.fromkeys("abcd", 16))
+    assert step.block_mask().to_dense().sum(-1).flatten().tolist() == [256 // 128] * 4
+
+
+def test_forks_share_their_filled_pages():
+    server = Server(CPU, 10)
+    server.start("a")
+    server.run(a=40)
+    server.fork("a", "b")
+    assert server.cache.free_pages == 10 - 3 - 1
+    server.cache.free("a")
+    assert server.cache.free_pages == 10 - 3
+    server.run(b=1)
+    server.cache.free("b")
+    assert server.cache.free_pages == 10
+
+
+def test_running_out_of_pages_changes_nothing():
+    server = Server(CPU, 4)
+    cache = server.cache
+    server.start("a", "b")
+    server.run(a=32, b=16)
+    for attempt in lambda: server.run(a=1, b=1), lambda: cache.reserve("c", 17):
+        with pytest.raises(OutOfPagesError, match="needs 2 more pages, and 1 of 4"):
+            attempt()
+    assert (cache.free_pages, cache.length("a"), cache.length("b")) == (1, 32, 16)
+    server.run(b=1)
+    with pytest.raises(OutOfPagesError):
+        cache.fork("b", "c")
+    with pytest.raises(KeyError, match="no sequence 'c'"):
+        cache.length("c")
+    cache.free("b")
+    assert cache.free_pages == 2
+    server.run(a=1)
+
+
+def test_misuse_is_named():
+    server = Server(CPU, 64)
+    server.start("a", "b")
+    step, (q, k, v) = Step(server.cache, 1), server.inputs({"a": 1}, 1, 1)
+    step.plan({"a": 1})
+    stale = step.block_mask()
+    step.plan({"a": 1})
+    for attempt, cause in [
+        (lambda: step.attend(q, stale), "since its last `plan`"),
+        (lambda: step.attend(q, None), "this step's `block_mask`"),
+        (lambda: step.append(q, v), "key must be"),
+        (lambda: step.plan({"a": 2}), "0 to 1 tokens"),
+        (lambda: step.plan({"a": 1, "b": 1}), "1 rows"),
+        (lambda: server.cache.reserve("a", 501), "max_length=500"),
+        (lambda: server.cache.fork("a", "b"), "exists already"),
+        (lambda: Server(CPU, 4, 8), "at least 16"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            attempt()
+    server.cache.free("a")
+    with pytest.raises(RuntimeError, match="after the cache's `free`"):
+        step.append(k, v)
+
+
+@pytest.mark.parametrize("page_size", [pytest.param(size, marks=NEEDS_GPU) for size in (16, 128)])
+def test_a_decoding_step_replays_in_a_cuda_graph(page_size):
+    server = Server(Backend("AUTO", "cuda", (torch.bfloat16,)), 1280 // page_size, page_size)
+    server.start("a", "b", "c")
+    server.run(a=126, b=255, c=3)
+    step, tensors, alibi = Step(server.cache, 3), server.inputs({}, 3, 1), scores.alibi(HEADS)
+
+    def decode():
+        step.append(*tensors[1:], 1)
+        return step.attend(tensors[0], step.block_mask(), 1, score_mod=alibi)
+
+    step.plan({})
+    decode()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = decode()
+    for names in "ab", "ba", "cab", "a", "bc":
+        tokens = dict.fromkeys(names, 1)
+        step.plan(tokens)
+        torch._foreach_copy_(tensors, server.inputs(tokens, 3, 1))
+        graph.replay()
+        server.check(tokens, step, out, *tensors, alibi)
+
+
+def test_pytorchs_paged_attention(backend):
+    paged, rows = PagedAttention(24, 32, 2, backend.device), torch.arange(2, device=backend.device)
+    for length, row in itertools.product((32, 100, 200), rows):
+        paged.reserve(row, torch.tensor(length, device=backend.device))
+    q, k, v = backend.inputs(2, 2, 200)
+    pools = k.new_zeros(2, 1, 2, 24 * 32, 64)
+    paged.assign(rows, torch.arange(200, device=backend.device).expand(2, -1), k, v, *pools)
+    logical = pliant.create_block_mask(masks.causal, 2, None, 200, 200, backend.device, 32)
+    mask = paged.convert_logical_block_mask(logical)
+    out = pliant.flex_attention(q, *pools, paged.get_score_mod(scores.alibi(2)), mask, kernel_options=backend.options)
+    assert_matches(out, q, k, v, scores.alibi(2))
+
+
+def test_packed_sequences_match_separate_calls(backend):
+    q_edges, kv_edges = [0, 150, 150, 151, 200], [0, 150, 160, 300, 340]
+    packed = [
+        backend.randn(*shape, WIDTH).requires_grad_() for shape in ((210, HEADS), (345, KV_HEADS), (345, KV_HEADS))
+    ]
+    score_mod = lambda s, b, h, q, kv: s + (q - 2 * kv).abs() * b / 64
+    edges = [torch.tensor(x, dtype=torch.int32, device=backend.device) for x in (q_edges, kv_edges)]
+    out = varlen_attention(*packed, *edges, mask_mod=masks.causal, score_mod=score_mod, kernel_options=backend.options)
+    assert out.shape == (210, HEADS, WIDTH) and not out[200:].any()
+    for b in 0, 2, 3:
+        spans = q_edges, q_edges, kv_edges, kv_edges
+        parts = [x[at[b] : at[b + 1]].transpose(0, 1)[None] for x, at in zip((out, *packed), spans, strict=True)]
+        assert_matches(*parts, score_mod, b=b)
+    grad_value = torch.autograd.grad(out[150].sum(), packed[2])[0]
+    assert grad_value.flatten(1).any(1).nonzero()[:, 0].tolist() == list(range(160, 300))
+
+
+@pytest.mark.parametrize("edges", [[1, 8], [0, 9], [0, 5, 3], [0.0, 8.0], [0]])
+def test_bad_cu_seqlens_are_named(edges):
+    tokens, edges = torch.zeros(8, 1, 16), torch.tensor(edges)
+    with pytest.raises(ValueError, match="cu_seqlens_q must"):
+        varlen_attention(tokens, tokens, tokens, edges, edges)
+
+
+def test_merged_parts_equal_the_whole_in_value_and_gradient():
+    q, k, v = (x.requires_grad_() for x in CPU.inputs(1, 2, 12, dtype=torch.float64))
+    visible = torch.ones(12, 12, dtype=torch.bool).tril(-1)  # the first query sees nothing, and others only some parts
+    parts = [dense_attention(q, k[:, :, x], v[:, :, x], visible=visible[:, x])[:2] for x in torch.arange(12).split(5)]
+    results = []
+    for out, lse in merge(*zip(*parts, strict=True)), dense_attention(q, k, v, visible=visible)[:2]:
+        results.append([out, lse, *torch.autograd.grad(out.square().sum() + lse.exp().sum(), (q, k, v))])
+    torch.testing.assert_close(*results)
+    with pytest.raises(ValueError, match="an lse for each output"):
+        merge([parts[0][0]], [])
