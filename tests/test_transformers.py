@@ -1,0 +1,113 @@
+"""`attn_implementation="pliant"` against `"eager"`, on tiny random models."""
+
+import copy
+
+import pytest
+import torch
+
+import pliant
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "pad_token_id": 0}
+SIZES |= {"num_attention_heads": 4, "initializer_range": 0.2, "bos_token_id": 1, "eos_token_id": None}
+DECODER = SIZES | {"num_key_value_heads": 2, "head_dim": 16}
+WINDOWED = DECODER | {"sliding_window": 20}
+CONFIGURATIONS = {
+    "llama": DECODER,
+    "mistral": WINDOWED,
+    "gemma2": WINDOWED | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 7},
+    "gpt_oss": WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 2, "experts_implementation": "eager"},
+    "modernbert": SIZES | {"local_attention": 16, "cls_token_id": 1, "sep_token_id": 2},
+    "t5": {"vocab_size": 50, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+    | {"dropout_rate": 0.0, "decoder_start_token_id": 0, "eos_token_id": None},
+    "gemma4_text": WINDOWED
+    | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    | {"global_head_dim": 16, "vocab_size_per_layer_input": 50, "hidden_size_per_layer_input": 8},
+}
+HEADS = {"modernbert": "AutoModelForMaskedLM", "t5": "AutoModelForSeq2SeqLM"}
+LENGTH = 140  # more than one block
+
+
+@pytest.fixture(autouse=True)
+def only_pliant(monkeypatch):
+    pliant.integrations.transformers.register()
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
+
+
+def twins(name, device, **changes):
+    """The model with pliant, and with eager attention."""
+    config = transformers.AutoConfig.for_model(name, **CONFIGURATIONS[name] | changes)
+    head = getattr(transformers, HEADS.get(name, "AutoModelForCausalLM"))
+    models = [head.from_config(copy.deepcopy(config), attn_implementation=x).to(device) for x in ("pliant", "eager")]
+    models[0].load_state_dict(models[1].state_dict())
+    return models
+
+
+def left_padded(device):
+    tokens = torch.randint(3, 50, (2, LENGTH), device=device)
+    is_token = torch.arange(LENGTH, device=device) >= torch.tensor([[0], [131]], device=device)
+    return {"input_ids": tokens * is_token, "attention_mask": is_token.long()}
+
+
+def assert_close(got, expected):
+    assert (got - expected).abs().max() <= 1e-4 * expected.abs().max()
+
+
+def assert_same_training(models, inputs, kept):
+    results = []
+    for model in models:
+        logits = model.train()(**inputs).logits[kept]
+        results.append([logits, *torch.autograd.grad(logits.sin().sum(), list(model.parameters()))])
+    for got, expected in zip(*results, strict=True):
+        assert_close(got, expected)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss", "modernbert", "t5"])
+def test_logits_and_gradients_with_left_padding(name, device):
+    inputs = left_padded(device)
+    kept = inputs["attention_mask"].bool()
+    if name == "t5":
+        inputs["decoder_input_ids"], kept = torch.randint(50, (2, 9), device=device), ...
+    assert_same_training(twins(name, device), inputs, kept)
+
+
+def test_packed_documents_stay_apart(device):
+    models, tokens = twins("llama", device), torch.randint(50, (1, LENGTH), device=device)
+    positions = torch.cat([torch.arange(n, device=device) for n in (100, 1, 39)])[None]
+    inputs = {"input_ids": tokens, "position_ids": positions, "use_cache": False}
+    assert_same_training(models, inputs, ...)
+    assert_close(models[0](**inputs).logits[:, 101:], models[1](tokens[:, 101:]).logits)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss", "t5", "gemma4_text"])
+def test_generate(name, cache, device):
+    options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    options |= left_padded(device) | {"cache_implementation": cache, "disable_compile": True}
+    got, expected = (model.eval().generate(**options) for model in twins(name, device))
+    assert torch.equal(got.sequences, expected.sequences)
+    assert_close(torch.stack(got.logits), torch.stack(expected.logits))
+
+
+def test_a_static_cache_may_advance_before_the_mask_is_read(device):
+    tokens, results = torch.randint(50, (1, 12), device=device), []
+    for model in twins("llama", device):
+        cache = transformers.StaticCache(model.config, max_cache_len=32)
+        with torch.no_grad():
+            results.append(torch.cat([model(part, None, None, cache).logits for part in tokens.split(4, 1)], 1))
+    assert_close(*results)
+
+
+def test_a_callers_own_dense_mask(device):
+    (ours, eager), tokens = twins("llama", device), torch.randint(50, (2, 30), device=device)
+    visible = (torch.rand(2, 1, 30, 30, device=device) < 0.5) | torch.eye(30, dtype=torch.bool, device=device)
+    additive = torch.where(visible, 0, torch.finfo(torch.float32).min)
+    for mask in visible, additive:
+        assert_close(ours(tokens, attention_mask=mask).logits, eager(tokens, attention_mask=additive).logits)
+
+
+def test_dropout_is_refused_and_not_ignored():
+    model, _ = twins("llama", "cpu", attention_dropout=0.1)
+    with pytest.raises(NotImplementedError, match="no attention dropout"):
+        model.train()(**left_padded("cpu"))
