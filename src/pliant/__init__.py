@@ -9,8 +9,11 @@ from .sparsity import restore_mask as _restore_mask
 from .torch_ops import operators as _operators  # noqa: F401  (exported programs name them)
 
 if TYPE_CHECKING:
+    from . import integrations, masks, scores, serving
     from .attention import flex_attention
     from .create import create_block_mask, create_mask
+    from .inspection.explanation import explain
+    from .inspection.plotting import plot
     from .options import AuxOutput, AuxRequest, FlexKernelOptions
     from .sparsity.block_mask import BlockMask
     from .sparsity.combinators import and_masks, noop_mask, or_masks
@@ -23,9 +26,15 @@ __all__ = [
     "and_masks",
     "create_block_mask",
     "create_mask",
+    "explain",
     "flex_attention",
+    "integrations",
+    "masks",
     "noop_mask",
     "or_masks",
+    "plot",
+    "scores",
+    "serving",
 ]
 
 torch.serialization.add_safe_globals([_restore_mask])
@@ -37,10 +46,15 @@ _HOMES = {
     "sparsity.block_mask": ("BlockMask",),
     "sparsity.combinators": ("and_masks", "noop_mask", "or_masks"),
     "create": ("create_block_mask", "create_mask"),
+    "inspection.explanation": ("explain",),
+    "inspection.plotting": ("plot",),
 }
+_MODULES = ("integrations", "masks", "scores", "serving")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f".{name}", __name__)
     for home, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(importlib.import_module(f".{home}", __name__), name)

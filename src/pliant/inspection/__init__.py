@@ -1,0 +1,1 @@
+"""Lets people see their attention: `explain` and `plot`."""

@@ -1,0 +1,58 @@
+"""Saves the code that a back end generates for a forward pass. The back ends themselves keep it only in memory."""
+
+from pathlib import Path
+
+import torch
+
+from ..backends.problem import Problem
+from ..compiler.exponent import on_raw_scores
+from ..runtime import cache
+
+
+def save_source(backend: str, problem: Problem) -> Path | None:
+    """None for the reference back end, which generates nothing, and where the cache is not writable."""
+    if backend not in _GENERATORS:
+        return None
+    generate, suffix = _GENERATORS[backend]
+    text = generate(problem)
+    path = cache.entry_path([text], suffix)
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError:
+        return None
+    return path
+
+
+def _cpu(problem: Problem) -> str:
+    from ..backends.cpu.staging import render_mod
+
+    program = problem.mods.program
+    mods = {"mask.cpp": [program.visible, program.poisoned], "score.cpp": on_raw_scores([program.score])}
+    return "\n".join(f"// mod.h, for {name}\n{render_mod(roots, program)}" for name, roots in mods.items())
+
+
+def _hopper(problem: Problem) -> str:
+    from ..backends.hopper.config import Operands, forward_configs
+    from ..backends.hopper.source import forward_source
+
+    program, widths = problem.mods.program, [x.shape[3] + -x.shape[3] % 16 for x in (problem.query, problem.value)]
+    operands = Operands(problem.query.dtype, widths[0], widths[1], problem.tiles is not None, problem.scale > 0)
+    return forward_source(program, operands, forward_configs(operands, program)[0], problem.wants_max).files["mods.h"]
+
+
+def _triton(problem: Problem) -> str:
+    from ..backends.triton.mods import render_mods
+    from ..runtime.triton_launcher import gpu_of
+
+    has_ptx, is_coarse = gpu_of(problem.query.device).has_ptx, problem.query.dtype == torch.bfloat16
+    functions = render_mods(problem.mods.program, (), problem.scale > 0, has_ptx, is_coarse).functions
+    return "\n".join(x.src for x in vars(functions).values() if getattr(x, "__module__", "").startswith("mods_"))
+
+
+_GENERATORS = {
+    "cpu": (_cpu, ".hpp"),
+    "hopper": (_hopper, ".cuh"),
+    "triton": (_triton, ".py"),
+    "triton_decode": (_triton, ".py"),
+}
