@@ -146,6 +146,18 @@ def check_uncompiled_mod():
     assert torch.equal(x.grad[0, 0].any(1), (positions < 8) | (positions > 20))
 
 
+def check_manners():
+    parallel = ContextParallel(torch_mask(causal, 64))
+    x = parallel.shard(torch.randn(2, 64, 2, 8), 1).transpose(1, 2).requires_grad_()
+    with torch.autocast("cpu"):
+        out = parallel.flex_attention(x, x, x, kernel_options=REFERENCE)
+    assert (out.dtype, out.stride()) == (torch.bfloat16, x.stride())
+    empty = parallel.flex_attention(x[:0], x[:0], x[:0])
+    empty.sum().backward()
+    assert empty.shape == x[:0].shape
+    assert not x.grad.any()
+
+
 def check_shards():
     parallel, whole = ContextParallel(torch_mask(documents([150, 20, 33]), 203)), torch.randn(3, 203)
     local = parallel.shard(whole, -1).requires_grad_()
@@ -309,7 +321,7 @@ def run_ranks(ranks, folder, *checks, backend="gloo"):
 def test_ranks_match_one_process(ranks, tmp_path):
     results = check_masks, check_half_precision, check_hand_made_lists, check_uncompiled_mod, check_kernels
     conduct = check_shards, check_transfers, check_overlap_and_memory, check_training, check_disagreements
-    run_ranks(ranks, tmp_path, *results, *conduct)
+    run_ranks(ranks, tmp_path, *results, check_manners, *conduct)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..backends.problem import Outputs, Upstream, empty_in_order_of, score_type
 from ..compiler.tracer import Mod
 from ..errors import UntraceableError
+from ..serving.merging import merge
 from ..torch_ops.call import Call
 from ..torch_ops.request import Request
 from .exchange import FetchAll, as_rows, fetch, from_rows, give_back
@@ -158,9 +159,6 @@ def _of_no_keys(query: Tensor, rows: Tensor, wants_max: bool) -> Outputs:
 
 def _merged(a: Outputs, b: Outputs) -> Outputs:
     """The result over two disjoint sets of keys, with the output in the precision of lse."""
-    blind = a.lse.isneginf() & b.lse.isneginf()  # kept out of the arithmetic, where it would make NaN gradients
-    lse_a, lse_b = a.lse.masked_fill(blind, 0), b.lse.masked_fill(blind, 0)
-    lse = torch.logaddexp(lse_a, lse_b)
-    out = (a.out * (lse_a - lse).exp()[..., None]).addcmul_(b.out, (lse_b - lse).exp()[..., None])
+    out, lse = merge([a.out.to(a.lse.dtype), b.out], [a.lse, b.lse])
     max_scores = None if a.max_scores is None or b.max_scores is None else torch.maximum(a.max_scores, b.max_scores)
-    return Outputs(out, lse.masked_fill(blind, -torch.inf), max_scores)
+    return Outputs(out, lse, max_scores)
