@@ -14,6 +14,7 @@ from contestants import ours
 from timing import median_milliseconds
 from workloads import WORKLOADS
 
+from pliant.backends.triton import splits
 from pliant.backends.triton.step import Step
 from pliant.backends.triton.tilings import Role, Tiling
 from pliant.errors import ToolchainError
@@ -23,15 +24,14 @@ ROLES = {"forward": Role.FORWARD, "decode": Role.DECODE, "dq": Role.QUERY_GRADIE
 
 @functools.lru_cache(maxsize=1)
 def steps_of(name: str, launches: bool) -> dict[Role, Step]:
-    workload, steps, run = WORKLOADS[name], {}, Step.run
+    workload, steps, select = WORKLOADS[name], {}, Step.select
 
-    def record(step: Step) -> None:
+    def record(step: Step):
         steps[step.role] = step
-        if launches:
-            run(step)
+        return select(step) if launches else mock.Mock()
 
-    attend = ours(workload, workload.mods("cuda"), "TRITON" if workload.q_len > 1 else "TRITON_DECODE")
-    with mock.patch.object(Step, "run", record):
+    attend = ours(workload, workload.mods("cuda"), "TRITON")
+    with mock.patch.object(Step, "select", record), mock.patch.object(splits, "_plans", {}):
         out = attend(*workload.inputs("cuda", torch.bfloat16))
         if out.requires_grad:
             out.backward(torch.randn_like(out))

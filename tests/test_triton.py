@@ -21,7 +21,7 @@ from pliant.torch_ops import masks
 pytest.importorskip("triton")
 from triton_stand_ins import Interpreter, complete_the_interpreter
 
-from pliant.backends.triton import tilings
+from pliant.backends.triton import splits, tilings
 from pliant.runtime import triton_launcher, tuner
 from pliant.sparsity import triton_builder
 
@@ -37,6 +37,7 @@ causal = lambda b, h, q, k: q >= k
 @pytest.fixture
 def backend(monkeypatch):
     monkeypatch.setattr(tuner, "_chosen", {})
+    monkeypatch.setattr(splits, "_plans", {})
     if IS_INTERPRETED:
         with Interpreter().installed():
             yield Backend("TRITON", "cpu", (torch.float16, torch.float32))  # it cannot multiply bfloat16
@@ -182,6 +183,15 @@ def test_decoding_with_and_without_splits(decoding, gpu, monkeypatch):
         monkeypatch.setattr(gpu, "chip", gpu.chip._replace(multiprocessors=multiprocessors))
         q, k, _ = decoding.inputs(1, 8, 1, 2500, 16, kv_heads=4 if multiprocessors == 1 else 2)
         check_forward(decoding, q, k, decoding.randn(*k.shape[:3], 136), lambda s, b, h, i, j: s + j / 64)
+
+
+def test_decoding_plans_tell_layouts_apart(decoding):
+    q, k, v = decoding.inputs(1, 4, 2, 70, 16, kv_heads=2, dtype=torch.float32)
+    shifted = lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
+    for layout in torch.clone, shifted, *(test_attention.LAYOUTS[x] for x in ("length_first", "width_outside")):
+        check_forward(decoding, layout(q), k, v)
+        check_forward(decoding, q, layout(k), layout(v))
+    check_forward(decoding, q[..., :3], k[..., :3], v[..., :5])
 
 
 def test_a_nan_survives_the_merge_and_stays_in_its_row(decoding):

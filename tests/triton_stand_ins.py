@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.language.extra import libdevice
 
 from pliant.backends import triton as backend
+from pliant.backends.triton import splits
 from pliant.runtime import triton_launcher
 from pliant.runtime.triton_launcher import Chip, Gpu
 from pliant.runtime.tuner import DoesNotFitError
@@ -42,6 +43,7 @@ class StandIn(Gpu):
     @contextlib.contextmanager
     def installed(self):
         triton_launcher.gpu_of.cache_clear()
+        splits._plans.clear()
         as_the_gpu = mock.patch.object(triton_launcher, "Gpu", lambda index: self)
         with as_the_gpu, mock.patch.object(backend, "_DEVICE_TYPES", ("cpu",)):
             yield self

@@ -117,9 +117,13 @@ class Gpu:
         return kernel
 
     def launch(self, kernel: Any, programs: int, arguments: tuple[Any, ...]) -> None:
-        """The grid has one dimension, because the others end at 65,535."""
-        with torch.accelerator.device_index(self.index):
-            kernel[programs, 1, 1](*arguments, stream=self.stream())
+        """The grid has one dimension, because the others end at 65,535. Triton's launch hooks are not called."""
+        launch = programs, 1, 1, self.stream(), kernel.function, kernel.packed_metadata, None, None, None, *arguments
+        if torch.accelerator.current_device_index() == self.index:
+            kernel.run(*launch)
+        else:
+            with torch.accelerator.device_index(self.index):
+                kernel.run(*launch)
 
     def run(
         self,
@@ -130,9 +134,10 @@ class Gpu:
         options: Options = _PLAIN,
     ) -> None:
         """For a kernel with nothing to tune. `variant` must decide the arguments' types and the constants."""
-        if (function, variant) not in self._variants:
-            self._variants[function, variant] = self.kernel(function, arguments, options)
-        self.launch(self._variants[function, variant], programs, arguments)
+        key = function.fn, variant  # hashing the function itself takes a lock
+        if key not in self._variants:
+            self._variants[key] = self.kernel(function, arguments, options)
+        self.launch(self._variants[key], programs, arguments)
 
 
 @functools.cache

@@ -3,34 +3,22 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ...runtime.triton_launcher import gpu_of
 from ...sparsity.tile_map import ceil_div
 from ..problem import Gradients, Outputs, Problem, Upstream, empty_in_order_of
 from .kernels.backward import SPAN, KeyGradients, RowTerms, Seeds
 from .kernels.forward import Inputs, Results
-from .kernels.merge import COLUMNS_AT_ONCE, Shares, merge
 from .kernels.rows import View
 from .operands import any_is_wide, deliver, readable, writable
+from .splits import decode
 from .step import Step
-from .tilings import TALLEST_IN_DECODING, Role
+from .tilings import Role
 
-_PROGRAMS_PER_MULTIPROCESSOR = 2  # in decoding
+__all__ = ["backward", "decode", "forward"]
 
 
 def _inputs(problem: Problem) -> Inputs:
     return Inputs(readable(problem.query), readable(problem.key), readable(problem.value))
-
-
-def _results(out: Tensor, wants_max: bool, splits: int = 1) -> Results:
-    """Unwanted maxima are not written. Their place is then taken by the lse, which serves a merge as well."""
-    lse = out.new_empty(out.shape[:3], dtype=torch.float32)
-    return Results(writable(out), lse, torch.empty_like(lse) if wants_max else lse, int(wants_max), splits)
-
-
-def _outputs(results: Results, out: Tensor) -> Outputs:
-    return Outputs(deliver(results.out, out), results.lse, results.max_scores if results.wants_max else None)
 
 
 def _is_wide(problem: Problem, *views: View) -> bool:
@@ -39,26 +27,12 @@ def _is_wide(problem: Problem, *views: View) -> bool:
 
 def forward(problem: Problem) -> Outputs:
     (batch, heads, q_len, _), out = problem.query.shape, empty_in_order_of(problem.query, problem.value.shape[3])
-    inputs, results = _inputs(problem), _results(out, problem.wants_max)
+    lse = out.new_empty((batch, heads, q_len), dtype=torch.float32)
+    max_scores = torch.empty_like(lse) if problem.wants_max else None
+    inputs = _inputs(problem)
+    results = Results(writable(out), lse, lse if max_scores is None else max_scores, int(problem.wants_max), 1)
     Step(Role.FORWARD, problem, (inputs, results), batch * heads, q_len, _is_wide(problem, *inputs, results.out)).run()
-    return _outputs(results, out)
-
-
-def decode(problem: Problem) -> Outputs:
-    """The number of splits ignores the cache's length, so a growing cache keeps its kernels."""
-    (batch, heads, q_len, _), out = problem.query.shape, empty_in_order_of(problem.query, problem.value.shape[3])
-    inputs, results, gpu = _inputs(problem), _results(out, problem.wants_max), gpu_of(out.device)
-    kv_heads, width = problem.key.shape[1], results.out.data.shape[3]
-    slices, rows, wide = batch * kv_heads, heads // kv_heads * q_len, _is_wide(problem, *inputs, results.out)
-    splits = _PROGRAMS_PER_MULTIPROCESSOR * gpu.chip.multiprocessors // (slices * ceil_div(rows, TALLEST_IN_DECODING))
-    if splits <= 1:
-        Step(Role.DECODE, problem, (inputs, results), slices, rows, wide).run()
-    else:
-        found = _results(results.lse.new_empty((splits * batch, heads, q_len, width)), problem.wants_max, splits)
-        Step(Role.DECODE, problem, (inputs, found), splits * slices, rows, wide).run()
-        shares = Shares(found.out.data, found.lse, found.max_scores, splits, slices * rows, heads, q_len, width)
-        gpu.run(merge, shares.rows * ceil_div(width, COLUMNS_AT_ONCE.value), (shares, results), out.dtype)
-    return _outputs(results, out)
+    return Outputs(deliver(results.out, out), lse, max_scores)
 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:

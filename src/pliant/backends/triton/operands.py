@@ -1,6 +1,7 @@
 """Brings tensors into the one form that the kernels read and write: rows that are dense, and aligned to 16 bytes."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ def _steps(shape: torch.Size, strides: tuple[int, ...], itemsize: int) -> tuple[
     return tuple(step // ALIGNMENT for step in steps)
 
 
-def _in_place(tensor: Tensor) -> View | None:
+def in_place(tensor: Tensor) -> View | None:
     steps = _steps(tensor.shape, tensor.stride(), tensor.itemsize)
     return None if steps is None or tensor.data_ptr() % ALIGNMENT else View(tensor, *steps)
 
@@ -35,7 +36,7 @@ def _padded(tensor: Tensor) -> Tensor:
 
 def readable(tensor: Tensor) -> View:
     """Of the tensor itself if it can be, and otherwise of a copy."""
-    if view := _in_place(tensor):
+    if view := in_place(tensor):
         return view
     copy = _padded(tensor)
     copy[..., : tensor.shape[3]] = tensor
@@ -44,13 +45,13 @@ def readable(tensor: Tensor) -> View:
 
 def writable(result: Tensor) -> View:
     """Of the tensor itself if it can be, and otherwise of a stand-in, for `deliver`."""
-    return _in_place(result) or writable(_padded(result))
+    return in_place(result) or writable(_padded(result))
 
 
 def deliver(written: View, result: Tensor) -> Tensor:
     return result if written.data is result else result.copy_(written.data[..., : result.shape[3]])
 
 
-def any_is_wide(views: tuple[View, ...], length: int, itemsize: int) -> bool:
+def any_is_wide(views: Sequence[View], length: int, itemsize: int) -> bool:
     """Whether an offset within one head may need 64 bits."""
     return max([view.row for view in views]) * (ALIGNMENT // itemsize) * (length + LONGEST_SIDE) >= 2**31

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ...compiler.render_triton import pack_captures
 from ...runtime import tuner
-from ...runtime.triton_launcher import Constant, Functions, Options, gpu_of
+from ...runtime.triton_launcher import Constant, Functions, Gpu, Options, gpu_of
 from ...sparsity.tile_map import ceil_div
 from ..problem import Problem
 from . import tilings
@@ -62,13 +63,38 @@ class Class(NamedTuple):
     magnitudes: tuple[int, ...]  # of the sizes, which matter to a timing alone
 
 
+Operands = tuple[Any, ...]  # a kernel's arguments before `call`
+
+
 class Built(NamedTuple):
+    gpu: Gpu
+    role: Role
+    tiling: Tiling
     kernel: Any
     spec: Spec
-    tiling: Tiling
+
+    def launch(self, problem: Problem, operands: Operands, slices: int, rows: int) -> None:
+        call = _call_of(problem, self.gpu, self.role, self.tiling)
+        self.gpu.launch(self.kernel, slices * ceil_div(rows, self.tiling.outer), (*operands, call, self.spec))
 
 
-Operands = tuple[Any, ...]  # a kernel's arguments before `call`
+def allows_tf32(query: Tensor) -> bool:
+    return query.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def _call_of(problem: Problem, gpu: Gpu, role: Role, tiling: Tiling) -> Call:
+    (batch, heads, q_len, _), (_, kv_heads, kv_len, _) = problem.query.shape, problem.key.shape
+    group, tiles = heads // kv_heads, problem.tiles
+    if tiles is None:
+        mask = NO_MASK
+    elif role is Role.DECODE:
+        mask = mask_arguments(gpu, tiles, (q_len, tiling.inner), group, keys_are_outer=False)
+    elif role is Role.KEY_GRADIENTS:
+        mask = mask_arguments(gpu, tiles, (tiling.inner, tiling.outer), 1, keys_are_outer=True)
+    else:
+        mask = mask_arguments(gpu, tiles, (tiling.outer, tiling.inner), 1, keys_are_outer=False)
+    captures = pack_captures(problem.mods.captures, problem.mods.parameters)
+    return Call(batch, heads, group, q_len, kv_len, problem.scale, captures, *mask)
 
 
 class Step:
@@ -99,16 +125,18 @@ class Step:
             min(max(16, 1 << (rows - 1).bit_length()), TALLEST_IN_DECODING) if role is Role.DECODE else LONGEST_SIDE
         )
         work = Work(role, padded_width(query), padded_width(problem.value), query.itemsize, tallest, self._grain())
-        allows_tf32 = query.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         sizes = (slices,) if role is Role.DECODE else (slices, query.shape[2], problem.key.shape[2])
         magnitudes = tuple([size.bit_length() for size in sizes])
         is_split = role is Role.DECODE and operands[1].splits > 1
-        has_mask, is_positive = problem.tiles is not None, problem.scale > 0
-        self.kind = Class(work, query.dtype, trained, has_mask, wide, is_positive, allows_tf32, is_split, magnitudes)
+        has_mask, is_positive, tf32 = problem.tiles is not None, problem.scale > 0, allows_tf32(query)
+        self.kind = Class(work, query.dtype, trained, has_mask, wide, is_positive, tf32, is_split, magnitudes)
         self.key = self.gpu, problem.mods.program, self.kind
 
+    def select(self) -> Built:
+        return tuner.select(self, self.problem.options)
+
     def run(self) -> None:
-        self._launch(tuner.select(self, self.problem.options), self.operands)
+        self.select().launch(self.problem, self.operands, self.slices, self.rows)
 
     def identity(self) -> tuple[str, ...]:
         return self.gpu.chip.name, triton.__version__, self._mods().functions.digest, repr(self.kind)
@@ -124,31 +152,12 @@ class Step:
         masking = kind.has_mask, work.straddles(config)
         sides = tl.constexpr(config.outer), tl.constexpr(config.inner), bool(config.twice)
         spec = Spec(*mods[:3], work.qk_width, work.v_width, *masking, kind.wide, self._precision(), *sides)
-        arguments = *self.operands, self._call(config), spec
+        arguments = *self.operands, _call_of(self.problem, self.gpu, self.role, config), spec
         options = Options(config.warps, config.stages, mods.may_fuse)
-        return Built(self.gpu.kernel(_KERNELS[self.role], arguments, options), spec, config)
+        return Built(self.gpu, self.role, config, self.gpu.kernel(_KERNELS[self.role], arguments, options), spec)
 
     def trial(self, kernel: Built) -> None:
-        self._launch(kernel, self.harmless())
-
-    def _launch(self, built: Built, operands: Operands) -> None:
-        programs = self.slices * ceil_div(self.rows, built.tiling.outer)
-        self.gpu.launch(built.kernel, programs, (*operands, self._call(built.tiling), built.spec))
-
-    def _call(self, tiling: Tiling) -> Call:
-        problem = self.problem
-        (batch, heads, q_len, _), (_, kv_heads, kv_len, _) = problem.query.shape, problem.key.shape
-        group = heads // kv_heads
-        if problem.tiles is None:
-            mask = NO_MASK
-        elif self.role is Role.DECODE:
-            mask = mask_arguments(self.gpu, problem.tiles, (q_len, tiling.inner), group, keys_are_outer=False)
-        elif self.role is Role.KEY_GRADIENTS:
-            mask = mask_arguments(self.gpu, problem.tiles, (tiling.inner, tiling.outer), 1, keys_are_outer=True)
-        else:
-            mask = mask_arguments(self.gpu, problem.tiles, (tiling.outer, tiling.inner), 1, keys_are_outer=False)
-        captures = pack_captures(problem.mods.captures, problem.mods.parameters)
-        return Call(batch, heads, group, q_len, kv_len, problem.scale, captures, *mask)
+        kernel.launch(self.problem, self.harmless(), self.slices, self.rows)
 
     def _grain(self) -> tuple[int, int]:
         tiles = self.problem.tiles

@@ -1,0 +1,106 @@
+"""A decoding step: the live keys are split across the card, and what the splits find is merged.
+
+The card takes little longer over a step than Python takes to launch it. So whatever follows from shapes and strides
+is worked out once, as a plan, which the other layers of a model then share.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime import tuner
+from ...runtime.triton_launcher import ALIGNMENT, gpu_of
+from ...sparsity.tile_map import ceil_div
+from ..problem import Outputs, Problem, empty_in_order_of
+from .kernels.forward import Inputs, Results
+from .kernels.merge import COLUMNS_AT_ONCE, Shares, merge
+from .kernels.rows import View
+from .operands import any_is_wide, in_place, readable
+from .step import Built, Step, allows_tf32
+from .tilings import TALLEST_IN_DECODING, Role
+
+_PROGRAMS_PER_MULTIPROCESSOR = 2
+_MAX_PLANS = 1024
+
+_plans: dict[tuple[Any, ...], "_Plan"] = {}
+
+
+def decode(problem: Problem) -> Outputs:
+    form = _form_of(problem)
+    plan = _plans.get(form)
+    if plan is None:
+        out = empty_in_order_of(problem.query, problem.value.shape[3])
+        views = [view for tensor in (*problem[:3], out) if (view := in_place(tensor))]
+        if len(views) < 4:
+            return _through_copies(problem, out)
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        plan = _plans[form] = _Plan(problem, views)
+    return plan.run(problem)
+
+
+def _form_of(problem: Problem) -> tuple[Any, ...]:
+    """All that a plan depends on."""
+    query, key, value, scale, mods, _, tiles, wants_max, options = problem
+    return (
+        (query.shape, query.stride(), key.stride(), value.shape, value.stride(), query.dtype, query.device),
+        (query.data_ptr() | key.data_ptr() | value.data_ptr()) % ALIGNMENT,
+        (mods.program, scale > 0, wants_max, tiles and (tiles.block_size, tiles.planes.shape)),
+        (allows_tf32(query), tuner.is_requested(options) and not tuner.is_capturing(query.device)),
+    )
+
+
+def _through_copies(problem: Problem, out: Tensor) -> Outputs:
+    query, key, value = (readable(tensor).data for tensor in problem[:3])
+    outputs = decode(problem._replace(query=query.clone(memory_format=torch.contiguous_format), key=key, value=value))
+    return outputs._replace(out=out.copy_(outputs.out[..., : out.shape[3]]))
+
+
+class _Plan:
+    """Holds no tensor. The number of splits ignores the cache's length, so a growing cache keeps its kernels."""
+
+    def __init__(self, problem: Problem, views: list[View]) -> None:
+        out = views[3].data
+        (batch, heads, q_len, width), (_, kv_heads, kv_len, _) = out.shape, problem.key.shape
+        self.device, self.dtype, self.gpu = out.device, out.dtype, gpu_of(out.device)
+        self.steps, self.out_layout = [view[1:] for view in views], (out.shape, out.stride())
+        self.wide = any_is_wide(views, max(q_len, kv_len), out.itemsize)
+        self.slices, self.rows = batch * kv_heads, heads // kv_heads * q_len
+        unsplit_programs = self.slices * ceil_div(self.rows, TALLEST_IN_DECODING)
+        self.splits = max(1, _PROGRAMS_PER_MULTIPROCESSOR * self.gpu.chip.multiprocessors // unsplit_programs)
+        self.shape, self.split_shape = (batch, heads, q_len), (self.splits * batch, heads, q_len)
+        row = width * torch.float32.itemsize // ALIGNMENT
+        self.split_steps = heads * q_len * row, q_len * row, row
+        self.merged = self.splits, batch * heads * q_len, heads, q_len, width
+        self.merging_programs = batch * heads * q_len * ceil_div(width, COLUMNS_AT_ONCE.value)
+        self.built: Built | None = None
+
+    def run(self, problem: Problem) -> Outputs:
+        query, key, value, out = self.steps
+        inputs = Inputs(View(problem.query, *query), View(problem.key, *key), View(problem.value, *value))
+        written = View(torch.empty_strided(*self.out_layout, dtype=self.dtype, device=self.device), *out)
+        results = self._results(written, self.shape, problem.wants_max)
+        if self.splits == 1:
+            self._attend(problem, inputs, results)
+        else:
+            shares = self._floats((*self.split_shape, self.merged[-1]))
+            found = self._results(View(shares, *self.split_steps), self.split_shape, problem.wants_max)
+            self._attend(problem, inputs, found)
+            operands = Shares(shares, found.lse, found.max_scores, *self.merged), results
+            self.gpu.run(merge, self.merging_programs, operands, self.dtype)
+        return Outputs(written.data, results.lse, results.max_scores if problem.wants_max else None)
+
+    def _floats(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=self.device)
+
+    def _results(self, out: View, shape: tuple[int, ...], wants_max: bool) -> Results:
+        """Unwanted maxima are not written. The lse then takes their place, and serves the merge as well."""
+        lse = self._floats(shape)
+        return Results(out, lse, self._floats(shape) if wants_max else lse, int(wants_max), self.splits)
+
+    def _attend(self, problem: Problem, *operands: Any) -> None:
+        if self.built is None:
+            step = Step(Role.DECODE, problem, operands, self.splits * self.slices, self.rows, self.wide)
+            self.built = step.select()
+        self.built.launch(problem, operands, self.splits * self.slices, self.rows)
