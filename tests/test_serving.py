@@ -117,6 +117,16 @@ def test_a_batch_that_grows_in_turn_keeps_its_tiles_to_itself():
     assert step.block_mask().to_dense().sum(-1).flatten().tolist() == [256 // 128] * 4
 
 
+def test_decoding_asks_the_mask_only_about_the_last_tile():
+    server = Server(CPU, 64)
+    server.start("a")
+    server.run(a=300)
+    step = Step(server.cache, 1)
+    step.plan({"a": 1})
+    mask = step.block_mask()
+    assert (mask.full_kv_num_blocks.item(), mask.kv_num_blocks.item()) == (2, 1)
+
+
 def test_forks_share_their_filled_pages():
     server = Server(CPU, 10)
     server.start("a")

@@ -10,7 +10,7 @@ _INFIX = {
     **{"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"},
 }
 _PREFIX = {"neg": "-", "not": "~"}
-_INPUTS = {"q": "q_idx", "kv": "kv_idx", "diagonal": "(q_idx - kv_idx)"}
+_INPUTS = {"q": "q_idx", "kv": "kv_idx", "diagonal": "q_idx - kv_idx"}
 _LONGEST_INLINE = 60  # characters
 
 
@@ -30,7 +30,7 @@ def formula_of(root: Node, parameters: Sequence[Number]) -> str:
             bare[node] = operand[node] = f"x{len(lines)}"
             lines.append(f"{bare[node]} = {text}")
         else:
-            bare[node], operand[node] = text, f"({text})" if node.op in _INFIX else text
+            bare[node], operand[node] = text, f"({text})" if node.op in _INFIX or node.value == "diagonal" else text
     return "\n".join([*lines, bare[root]])
 
 
@@ -48,6 +48,8 @@ def _spelled(node: Node, args: list[str], parameters: Sequence[Number]) -> str:
             return f"t{node.value[0]}[{', '.join(args) or '()'}]"
         case "cast" | "fit":
             return f"{str(node.value if node.op == 'fit' else node.dtype).removeprefix('torch.')}({args[0]})"
+        case "mul" if node.args[0].value == "diagonal" and node.args[1].is_const(-1):
+            return "kv_idx - q_idx"
         case op if op in _INFIX:
             return f" {_INFIX[op]} ".join(args)
         case op if op in _PREFIX:

@@ -34,7 +34,8 @@ class _ModelMask(BlockMask):
 
     @classmethod
     def create(cls, mask_mod: MaskMod, batch: int, q_len: int, kv_len: int, device: Any) -> Any:
-        mask: Any = create_block_mask(mask_mod, batch, None, q_len, kv_len, device)
+        height = 1 if q_len == 1 else 128  # a block that overhangs the queries is never full
+        mask: Any = create_block_mask(mask_mod, batch, None, q_len, kv_len, device, (height, 128))
         return cls._from_planes(mask._planes, mask.seq_lengths, mask.BLOCK_SIZE, mask_mod, "H", True)
 
     def __getitem__(self, index: Any) -> Any:

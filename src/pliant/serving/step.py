@@ -75,7 +75,8 @@ class Step:
             return (position < self._ends[b]) & (kv_idx < self._ends[b]) & mask_mod(b, h, position, kv_idx)
 
         # The extra page is past every sequence's end, and so is hidden. It stands for the pages of other sequences.
-        length, block_size = (self._max_pages + 1) * cache._page_size, (_QUERY_BLOCK, cache._page_size)
+        length = (self._max_pages + 1) * cache._page_size
+        block_size = min(tokens, _QUERY_BLOCK), cache._page_size  # a block that overhangs the queries is never full
         logical = create_block_mask(in_sequence, rows, heads, tokens, length, self.positions.device, block_size)
         return self._over_pool(logical, _PooledMask(self, self._plans, in_sequence))
 
@@ -142,7 +143,7 @@ class Step:
         live, full = by_page.unflatten(-1, (-1, group))
         planes = pack_planes(live.any(-1), full.all(-1)).flatten(2)
         lengths = self.positions.shape[1], cache._pages * cache._page_size
-        block_size = _QUERY_BLOCK, group * cache._page_size
+        block_size = logical.BLOCK_SIZE[0], group * cache._page_size
         return BlockMask._from_planes(planes, lengths, block_size, mask_mod, logical._unbuilt, True)
 
     def _check_planned(self) -> None:
