@@ -31,10 +31,10 @@ def gpu(request, monkeypatch):
         yield gpu
 
 
-def attend(widths, dtype=torch.bfloat16, score_mod=None, mask_mod=None, q_len=256, backward=True):
+def attend(widths, dtype=torch.bfloat16, score_mod=None, mask_mod=None, q_len=256, block_size=128, backward=True):
     shapes = (1, 8, q_len, widths[0]), (1, 2, 256, widths[0]), (1, 2, 256, widths[1])
     inputs = [torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes]
-    mask = mask_mod and pliant.create_block_mask(mask_mod, None, None, q_len, 256, "cpu")
+    mask = mask_mod and pliant.create_block_mask(mask_mod, None, None, q_len, 256, "cpu", block_size)
     options = {"BACKEND": "TRITON" if q_len > 1 else "TRITON_DECODE"}
     out = pliant.flex_attention(*inputs, score_mod, mask, enable_gqa=True, kernel_options=options)
     if backward:
@@ -70,6 +70,12 @@ def test_a_trained_bucketed_bias_in_float32(gpu):
     table, buckets = torch.zeros(8, 32, requires_grad=True), torch.zeros(511, dtype=torch.int64)
     attend((64, 64), torch.float32, lambda s, b, h, q, k: s + table[h, buckets[q - k + 255]])
     assert_launched(gpu, *TRAINING)
+
+
+@pytest.mark.parametrize("gpu", ["sm_86"], indirect=True)
+def test_small_blocks_need_no_more_shared_memory(gpu):
+    attend((96, 80), mask_mod=causal, block_size=(7, 50), backward=False)
+    assert_launched(gpu, "list_tiles", "attend")
 
 
 @pytest.mark.parametrize("gpu", ["sm_86"], indirect=True)

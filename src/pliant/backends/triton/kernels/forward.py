@@ -71,7 +71,7 @@ def _attend(
 
     peak, total = peak[:, None], total[:, None]
     if spec.has_mask:
-        is_live, is_full = bits_at(call.blocks, own.b, own.h, own.q, tl.zeros((), tl.int32))
+        is_live, is_full = bits_at(call.blocks, own.b, own.h, own.q, tl.zeros((), tl.int32), spec)
         total = tl.where(is_full & ~is_live, float("nan"), total)  # the row's list had an entry past the grid
     out = [tl.where(total == 0, 0.0, part) for part in rows.scaled(weighted, 1 / total)]
     b = split * call.batch + own.b

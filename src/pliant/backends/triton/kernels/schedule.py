@@ -56,18 +56,17 @@ def schedule_row(schedule: Schedule, b: tl.tensor, h: tl.tensor, outer: tl.tenso
 
 
 @triton.jit
-def _words(blocks: Blocks, b: tl.tensor, h: tl.tensor, row: tl.tensor, word: tl.tensor) -> tl.tuple:
-    pair = blocks.planes + b * blocks.batch + h * blocks.head + row * blocks.row + 2 * word
-    return tl.load(pair), tl.load(pair + 1)
+def _pair_at(blocks: Blocks, b: tl.tensor, h: tl.tensor, row: tl.tensor, word: tl.tensor) -> tl.tensor:
+    """Points to a live word, which its full word follows."""
+    return blocks.planes + b * blocks.batch + h * blocks.head + row * blocks.row + 2 * word
 
 
 @triton.jit
-def bits_at(blocks: Blocks, b: tl.tensor, h: tl.tensor, q: tl.tensor, kv: tl.tensor) -> tl.tuple:
+def bits_at(blocks: Blocks, b: tl.tensor, h: tl.tensor, q: tl.tensor, kv: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """Whether the block of each position is live, and whether it is full."""
     column = kv // blocks.kv_size
-    live, full = _words(blocks, b, h, q // blocks.q_size, column >> 5)
-    bit = 1 << (column & 31)
-    return (live & bit) != 0, (full & bit) != 0
+    pair, bit = _pair_at(blocks, b, h, q // blocks.q_size, column >> 5), 1 << (column & 31)
+    return (spec.mods.gather(pair) & bit) != 0, (spec.mods.gather(pair + 1) & bit) != 0
 
 
 @triton.jit
@@ -86,7 +85,8 @@ def _classify(blocks: Blocks, cut: Cut, b: tl.tensor, head_tile: tl.tensor, q: t
         for step in range(rows * words):
             word = tl.minimum((left >> 5) + step % words, right >> 5)
             under = (-1 << tl.maximum(left - 32 * word, 0)) & ~(-2 << tl.minimum(right - 32 * word, 31))
-            live_word, full_word = _words(blocks, b, h, tl.minimum(top + step // words, bottom), word)
+            pair = _pair_at(blocks, b, h, tl.minimum(top + step // words, bottom), word)
+            live_word, full_word = tl.load(pair), tl.load(pair + 1)
             live |= live_word & under
             not_full |= ~(live_word & full_word) & under
     return live != 0, not_full == 0

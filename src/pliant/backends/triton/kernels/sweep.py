@@ -115,7 +115,7 @@ def logits_of(
         if spec.has_mask:
             is_full = tile.is_full
             if spec.straddles:
-                is_live, is_full = bits_at(call.blocks, *at)
+                is_live, is_full = bits_at(call.blocks, *at, spec)
                 shown &= is_live
             logits = tl.where(spec.mods.poisoned(call.captures, *at) & ~is_full, float("nan"), logits)
             shown &= is_full | spec.mods.visible(call.captures, *at)
