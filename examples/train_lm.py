@@ -1,6 +1,7 @@
 """Trains a byte-level language model on packed documents, with a new mask at every step and a trained position bias."""
 
 import argparse
+import functools
 import itertools
 import math
 import sys
@@ -16,8 +17,6 @@ from torch.nn.attention import flex_attention
 from tqdm import tqdm
 
 import pliant
-from pliant.attention import check_call
-from pliant.backends.dispatch import candidates
 
 
 class Size(NamedTuple):
@@ -48,7 +47,9 @@ class Trainer:
         """`library` is pliant, or PyTorch's FlexAttention, which is of use only when compiled."""
         self.device, self.attend, self.create_block_mask = device, library.flex_attention, library.create_block_mask
         if library is not pliant:
-            self.attend, self.create_block_mask = torch.compile(self.attend), torch.compile(self.create_block_mask)
+            self.create_block_mask = torch.compile(self.create_block_mask)
+            # With this bias, its default of three stages runs out of shared memory.
+            self.attend = functools.partial(torch.compile(self.attend), kernel_options={"num_stages": 2})
         self.model = LanguageModel(size.width, size.layers).to(device)
         self.forward = torch.compile(self.model, fullgraph=True) if compiles else self.model
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 2e-3, (0.9, 0.95), fused=True)
@@ -75,7 +76,7 @@ class Trainer:
         backends = set()
 
         def attend(*arguments):
-            backends.add(next(candidates(check_call(*arguments).compile(), {})).NAME)
+            backends.add(pliant.explain(*arguments).backend)
             return pliant.flex_attention(*arguments)
 
         results = []
