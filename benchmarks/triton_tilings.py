@@ -1,4 +1,4 @@
-"""Times the Triton back end's kernels one by one, under several tilings. Its winners are the measured defaults.
+"""Times the Triton back end's kernels one by one, under several tilings.
 
 A case is WORKLOAD:ROLE, for the highest-ranked tilings, or WORKLOAD:ROLE:OUTER,INNER,WARPS,STAGES[,TWICE] for one.
 """

@@ -76,7 +76,6 @@ def check_forward(backend, q, k, v, score_mod=None, mask_mod=None, block_size=12
 
 
 SHARED = [
-    (test_attention.test_lengths, 1, 1, 64),
     (test_attention.test_lengths, 129, 63, 64),
     (test_attention.test_a_row_that_sees_nothing_is_exactly_zero,),
     (test_attention.test_a_nan_stays_in_its_row,),

@@ -109,7 +109,7 @@ def test_the_mod_language(gpu):
             if op.triton_proven and x in integers:
                 total += cast(Node(name, x.dtype, node.args, PROVEN), torch.float32)
     source = render_function("mod", ("q", "score"), total, ())
-    functions = Functions(render_module([source], gpu.has_ptx, coarse_tanh=True))
+    functions = Functions(render_module([source], coarse_tanh=gpu.has_ptx))
     assert gpu.kernel(evaluate, (torch.zeros(64), functions), Options(num_warps=1)).kernel
 
 

@@ -17,8 +17,9 @@ from .render_c import element_offset
 POSITION = ("b", "h", "q", "kv")
 
 
-def render_module(functions: Iterable[str], has_ptx: bool = False, coarse_tanh: bool = False) -> str:
-    tanh, gather = "coarse" if has_ptx and coarse_tanh else "exact", "direct" if has_ptx else "plain"
+def render_module(functions: Iterable[str], direct_gather: bool = False, coarse_tanh: bool = False) -> str:
+    """The two options are for NVIDIA alone."""
+    tanh, gather = "coarse" if coarse_tanh else "exact", "direct" if direct_gather else "plain"
     support = f"from {__package__}.triton_support import"
     return "\n\n".join([f"{support} *\n{support} {tanh}_tanh as fast_tanh, {gather}_gather as gather\n", *functions])
 

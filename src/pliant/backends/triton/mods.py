@@ -37,7 +37,7 @@ class RenderedMods(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def render_mods(
-    program: Program, trained: tuple[int, ...], scale_is_positive: bool, has_ptx: bool, coarse_tanh: bool
+    program: Program, trained: tuple[int, ...], scale_is_positive: bool, direct_gather: bool, coarse_tanh: bool
 ) -> RenderedMods:
     exponent, derivative = exponent_of(program.score, scale_is_positive), differentiate(program.score, trained)
     by_product = derivative.score * named_input("scale", program.score.dtype)
@@ -56,7 +56,7 @@ def render_mods(
         graphs[f"amount{index}"] = (*_SCORED, "grad"), amount
         graphs[f"offset{index}"] = _SCORED, offset
     sources = [render_function(name, *graph, program.layouts) for name, graph in graphs.items()]
-    functions = Functions(render_module(sources, has_ptx, coarse_tanh))
+    functions = Functions(render_module(sources, direct_gather, coarse_tanh))
     targets = tuple(_target(functions, trained, *numbered) for numbered in enumerate(derivative.scatters))
     is_linear = slope is named_input("grad", slope.dtype)
     may_fuse = not rounds_every_step(program.visible, program.poisoned)

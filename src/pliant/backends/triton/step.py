@@ -171,10 +171,11 @@ class Step:
         return (kv, q) if self.role is Role.KEY_GRADIENTS else (q, kv)
 
     def _mods(self) -> RenderedMods:
-        kind, program = self.kind, self.problem.mods.program
-        return render_mods(
-            program, kind.trained, kind.scale_is_positive, self.gpu.has_ptx, kind.dtype == torch.bfloat16
-        )
+        """Data-centre Blackwell's pipeline may start on a tile that does not exist, and guards only `tl.load`."""
+        kind, gpu = self.kind, self.gpu
+        direct_gather = gpu.has_ptx and not 100 <= gpu.chip.target.arch < 120
+        coarse_tanh = gpu.has_ptx and kind.dtype == torch.bfloat16
+        return render_mods(self.problem.mods.program, kind.trained, kind.scale_is_positive, direct_gather, coarse_tanh)
 
     def _precision(self) -> str:
         """Three TF32 products are as accurate as one in float32, and several times as fast."""

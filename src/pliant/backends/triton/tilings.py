@@ -56,8 +56,8 @@ class Work(NamedTuple):
         return part_edges(self.qk_width)[-1], part_edges(self.v_width)[-1]
 
 
-# The winners on an H100 in 16 bits, by role and the greatest head size that they serve.
-_MEASURED_ON_HOPPER = {
+# For 16 bits, by role and the greatest head size that they serve. Those for 128 won a sweep on an H200.
+_FIRST_ON_HOPPER = {
     (Role.FORWARD, 64): Tiling(128, 64, 4, 3),
     (Role.FORWARD, 128): Tiling(64, 64, 4, 3),
     (Role.FORWARD, 256): Tiling(128, 64, 8, 2),
@@ -72,15 +72,15 @@ _MEASURED_ON_HOPPER = {
 
 def ranked(work: Work, chip: Chip, heft: int) -> list[Tiling]:
     """`heft` is how many operations the mods do on each score."""
-    measured = None
+    first = None
     if chip.target.arch == 90 and work.itemsize == 2:
-        measured = _MEASURED_ON_HOPPER.get((work.role, max(64, 1 << (max(work.columns) - 1).bit_length())))
+        first = _FIRST_ON_HOPPER.get((work.role, max(64, 1 << (max(work.columns) - 1).bit_length())))
 
     def demerits(tiling: Tiling) -> tuple[float, ...]:
         straddles_needlessly = work.straddles(tiling) and min(work.grain) >= 32
         spilling = 1 + max(_registers(tiling, work, chip) - _ROOMY_REGISTERS, 0) / 140
         unrolled = max(heft * tiling.outer * tiling.inner // (tiling.warps * chip.target.warp_size), _MAX_UNROLLED)
-        return unrolled, straddles_needlessly, tiling != measured, spilling * _cost(tiling, work, chip)
+        return unrolled, straddles_needlessly, tiling != first, spilling * _cost(tiling, work, chip)
 
     return sorted(_candidates(work, chip), key=demerits)
 
@@ -104,6 +104,7 @@ def _candidates(work: Work, chip: Chip) -> list[Tiling]:
         for tiling in itertools.starmap(Tiling, itertools.product(outers, inners, warps, stages, sweeps))
         if tiling.outer <= work.tallest
         and (tiling.inner <= tiling.outer or work.role is Role.DECODE)
+        and (tiling.inner < LONGEST_SIDE or work.role in (Role.FORWARD, Role.DECODE))
         and (tiling.warps == 4 or tiling.warps * _WARP_ROWS <= tiling.outer)
     ]
 

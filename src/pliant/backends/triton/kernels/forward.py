@@ -34,11 +34,11 @@ class Results(NamedTuple):
 class Queries(NamedTuple):
     """A program's rows. `h` may differ from row to row, and is then a column as `q` and `exists` are."""
 
-    b: Int32
-    kv_head: Int32
-    h: Int32
-    q: Int32
-    exists: Int32
+    b: tl.tensor
+    kv_head: tl.tensor
+    h: tl.tensor
+    q: tl.tensor
+    exists: tl.tensor
 
 
 @triton.jit

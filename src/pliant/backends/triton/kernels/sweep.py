@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ....runtime.triton_launcher import Float32, Int32, Pointer
+from ....runtime.triton_launcher import Float32, Int32
 from .schedule import FULL, KINDS, PARTIAL, RAGGED, Blocks, Schedule, bits_at, schedule_row
 
 # This many heads run side by side: few enough for their keys to share the L2 cache, and enough that the longest
@@ -22,7 +22,7 @@ class Call(NamedTuple):
     q_len: Int32
     kv_len: Int32
     scale: Float32
-    captures: Pointer
+    captures: tl.tuple
     blocks: Blocks
     schedule: Schedule
 
@@ -30,26 +30,26 @@ class Call(NamedTuple):
 class Position(NamedTuple):
     """These broadcast to a tile of scores. Lanes past an end repeat its last position, where the mods are safe."""
 
-    b: Int32
-    h: Int32
-    q: Int32
-    kv: Int32
+    b: tl.tensor
+    h: tl.tensor
+    q: tl.tensor
+    kv: tl.tensor
 
 
 class Route(NamedTuple):
     """Part of a row of the schedule. The tiles of each kind lie between `bounds[kind]` and `bounds[kind + 1]`."""
 
-    entries: Pointer
-    bounds: Int32
+    entries: tl.tensor
+    bounds: tl.tuple
 
 
 class Tile(NamedTuple):
     """An inner tile."""
 
-    start: Int32
-    positions: Int32  # past the end, they repeat the last
-    exists: Int32
-    is_full: Int32  # as far as the mask goes
+    start: tl.tensor
+    positions: tl.tensor  # past the end, they repeat the last
+    exists: tl.tensor
+    is_full: tl.tensor  # as far as the mask goes
 
 
 @triton.jit
