@@ -84,8 +84,9 @@ def check(backend, q, k, v, score_mod=None, mask_mod=None, *, trained=(), block_
         return dense_attention(q, k, v, bound(tables), mask_mod if visible is None else visible, scale)
 
     tensors = [q, k, v, *trained]
-    # The ratio of two rounding errors means little for a tensor of a few elements, so such a one is sampled again.
-    draws = 16 if q.itemsize == 2 and min(x.numel() for x in tensors) < 16 else 1
+    # The ratio of two rounding errors means little over a few elements, so small problems are sampled again.
+    is_small = min(x.numel() for x in tensors) < 16 or q.shape[2] * k.shape[2] < 256
+    draws = 16 if q.itemsize == 2 and is_small else 1
     grad_lse = backend.randn(*q.shape[:3]) if options.get("use_lse") else None
     seeds = [(backend.randn(*q.shape[:3], v.shape[3]).to(q.dtype), grad_lse) for _ in range(draws)]
     got = outputs_and_gradients(ours, tensors, seeds)
