@@ -34,6 +34,8 @@ def render_function(name: str, arguments: Sequence[str], result: Node, layouts: 
 
 def pack_captures(captures: Sequence[Tensor], parameters: Sequence[Number]) -> tuple[object, ...]:
     """A tuple for each capture, then one of the parameters. That ends in a spare, so that no tuple is empty."""
+    if not captures and not parameters:
+        return ((0,),)
     described = [(capture, *capture.shape, *capture.stride()) for capture in captures]
     return (*described, (*[value if type(value) is float else int(value) for value in parameters], 0))
 

@@ -7,7 +7,7 @@ import functools
 import hashlib
 import linecache
 import subprocess
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -95,8 +95,14 @@ class Gpu:
         """Whether kernels may use the instructions of NVIDIA's cards since Ampere."""
         return self.chip.target.backend == "cuda" and self.chip.target.arch >= 80
 
-    def stream(self) -> int:
-        return triton.runtime.driver.active.get_current_stream(self.index)
+    @functools.cached_property
+    def stream(self) -> Callable[[], int]:
+        """Gives the handle of the current stream."""
+        return functools.partial(triton.runtime.driver.active.get_current_stream, self.index)
+
+    @functools.cached_property
+    def _is_alone(self) -> bool:
+        return torch.accelerator.device_count() == 1
 
     def kernel(self, function: Any, arguments: tuple[Any, ...], options: Options) -> Any:
         """For arguments of these types, and these constants."""
@@ -119,7 +125,7 @@ class Gpu:
     def launch(self, kernel: Any, programs: int, arguments: tuple[Any, ...]) -> None:
         """The grid has one dimension, because the others end at 65,535. Triton's launch hooks are not called."""
         launch = programs, 1, 1, self.stream(), kernel.function, kernel.packed_metadata, None, None, None, *arguments
-        if torch.accelerator.current_device_index() == self.index:
+        if self._is_alone or torch.accelerator.current_device_index() == self.index:
             kernel.run(*launch)
         else:
             with torch.accelerator.device_index(self.index):

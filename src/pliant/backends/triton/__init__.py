@@ -12,15 +12,17 @@ from ..problem import Gradients, Outputs, Problem, Upstream
 NAME = "triton"
 
 _DEVICE_TYPES = ("cuda", "xpu")  # ROCm's devices are called cuda too
+_DTYPES = torch.bfloat16, torch.float16, torch.float32
 _MAX_WIDTH = 576
 _SHORT_QUERY = 64
 
 
 def unsupported(problem: Problem) -> str | None:
-    query, widths = problem.query, (problem.query.shape[3], problem.value.shape[3])
+    query = problem.query
+    widths = query.shape[3], problem.value.shape[3]
     if query.device.type not in _DEVICE_TYPES:
         return f"it needs a GPU, and the tensors are on {query.device}"
-    if query.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+    if query.dtype not in _DTYPES:
         return f"it runs bfloat16, float16 and float32, and not {query.dtype}"
     if max(widths) > _MAX_WIDTH:
         return f"its head sizes end at {_MAX_WIDTH}, and these are {widths}"

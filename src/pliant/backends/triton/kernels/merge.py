@@ -9,8 +9,8 @@ from ....runtime.triton_launcher import Int32, Pointer
 from .forward import Results, store_statistics
 from .rows import rows_at
 
-SPLITS_AT_ONCE = tl.constexpr(32)
-COLUMNS_AT_ONCE = tl.constexpr(128)
+SPLITS_AT_ONCE = tl.constexpr(64)
+COLUMNS_AT_ONCE = tl.constexpr(64)
 
 
 class Shares(NamedTuple):
