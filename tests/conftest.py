@@ -1,6 +1,5 @@
 """The `backend` fixture, which runs a test on every back end that this machine has."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -40,7 +39,6 @@ BACKENDS = [
     pytest.param(Backend("CPU", "cpu", ALL_DTYPES), id="cpu"),
     pytest.param(Backend("TRITON", "cuda", (*HALF_DTYPES, torch.float32)), id="triton", marks=NEEDS_GPU),
 ]
-BACKENDS = [x for x in BACKENDS if Path(errors.__file__).with_name("backends").joinpath(x.id.split("_")[0]).is_dir()]
 
 
 @pytest.fixture(params=BACKENDS)

@@ -1,7 +1,6 @@
 """Chooses what builds a mask's planes."""
 
 import importlib
-import importlib.util
 
 from torch import Tensor
 
@@ -23,7 +22,7 @@ def build_planes(mask: DenseMod, geometry: Geometry) -> Tensor:
         try:
             if is_nvidia(device):
                 return cuda_kernels.build_planes(mask.mods, geometry)
-            if device.type in _BUILDERS and importlib.util.find_spec(f"{__package__}.{_BUILDERS[device.type]}"):
+            if device.type in _BUILDERS:
                 return importlib.import_module(f"{__package__}.{_BUILDERS[device.type]}").build_planes(mask, geometry)
         except ToolchainError as error:
             warn_once(f"masks are built by slow PyTorch operations, because {error}")
