@@ -9,7 +9,7 @@ from .sparsity import restore_mask as _restore_mask
 from .torch_ops import operators as _operators  # noqa: F401  (exported programs name them)
 
 if TYPE_CHECKING:
-    from . import integrations, masks, scores, serving
+    from . import distributed, integrations, masks, scores, serving
     from .attention import flex_attention
     from .create import create_block_mask, create_mask
     from .inspection.explanation import explain
@@ -26,6 +26,7 @@ __all__ = [
     "and_masks",
     "create_block_mask",
     "create_mask",
+    "distributed",
     "explain",
     "flex_attention",
     "integrations",
@@ -49,7 +50,7 @@ _HOMES = {
     "inspection.explanation": ("explain",),
     "inspection.plotting": ("plot",),
 }
-_MODULES = ("integrations", "masks", "scores", "serving")
+_MODULES = ("distributed", "integrations", "masks", "scores", "serving")
 
 
 def __getattr__(name: str) -> Any:
