@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--data", type=Path, help="a folder of text files; by default, Python's standard library")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--rows", type=int, default=1)
-    parser.add_argument("--length", type=int, default=512, help="tokens in a row")
+    parser.add_argument("--length", type=int, default=256, help="tokens in a row")
     parser.add_argument("--rate", type=float, default=5e-5, help="the learning rate")
     parser.add_argument("--save", type=Path, help="a folder for the tuned model")
     arguments = parser.parse_args()

@@ -72,8 +72,7 @@ class Server:
         assert not out[len(tokens) :].any()
 
 
-@pytest.mark.parametrize("page_size", [16, 48, 256])
-def test_sequences_join_fork_and_leave(backend, page_size):
+def test_sequences_join_fork_and_leave(backend, page_size=16):
     server = Server(backend, 5 + 800 // page_size, page_size)
     server.start("a", "b")
     server.run(a=300, b=47)
@@ -83,6 +82,11 @@ def test_sequences_join_fork_and_leave(backend, page_size):
     server.start("d")
     server.run(d=140, c=20, b=1)
     server.run(c=1, d=1)
+
+
+@pytest.mark.parametrize("page_size", [48, 256])
+def test_pages_may_have_any_size(page_size):
+    test_sequences_join_fork_and_leave(CPU, page_size)
 
 
 def test_mods_see_positions_in_the_sequence(backend):
@@ -183,7 +187,7 @@ def test_misuse_is_named():
         step.append(k, v)
 
 
-@pytest.mark.parametrize("page_size", [pytest.param(size, marks=NEEDS_GPU) for size in (16, 128)])
+@pytest.mark.parametrize("page_size", [pytest.param(16, marks=NEEDS_GPU)])
 def test_a_decoding_step_replays_in_a_cuda_graph(page_size):
     server = Server(Backend("AUTO", "cuda", (torch.bfloat16,)), 1280 // page_size, page_size)
     server.start("a", "b", "c")

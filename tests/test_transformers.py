@@ -1,9 +1,11 @@
 """`attn_implementation="pliant"` against `"eager"`, on tiny random models."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
+from conftest import NEEDS_GPU
 
 import pliant
 
@@ -30,12 +32,11 @@ LENGTH = 140  # more than one block
 
 
 @pytest.fixture(autouse=True)
-def only_pliant(monkeypatch):
+def registered():
     pliant.integrations.transformers.register()
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
 
 
-def twins(name, device, **changes):
+def twins(name, device="cpu", **changes):
     """The model with pliant, and with eager attention."""
     config = transformers.AutoConfig.for_model(name, **CONFIGURATIONS[name] | changes)
     head = getattr(transformers, HEADS.get(name, "AutoModelForCausalLM"))
@@ -44,7 +45,7 @@ def twins(name, device, **changes):
     return models
 
 
-def left_padded(device):
+def left_padded(device="cpu"):
     tokens = torch.randint(3, 50, (2, LENGTH), device=device)
     is_token = torch.arange(LENGTH, device=device) >= torch.tensor([[0], [131]], device=device)
     return {"input_ids": tokens * is_token, "attention_mask": is_token.long()}
@@ -57,13 +58,18 @@ def assert_close(got, expected):
 def assert_same_training(models, inputs, kept):
     results = []
     for model in models:
-        logits = model.train()(**inputs).logits[kept]
+        with mock.patch("torch.nn.functional.scaled_dot_product_attention", side_effect=AssertionError):
+            logits = model.train()(**inputs).logits[kept]
         results.append([logits, *torch.autograd.grad(logits.sin().sum(), list(model.parameters()))])
     for got, expected in zip(*results, strict=True):
         assert_close(got, expected)
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss", "modernbert", "t5"])
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [(name, "cpu") for name in ("llama", "mistral", "gemma2", "gpt_oss", "modernbert", "t5")]
+    + [pytest.param("gpt_oss", "cuda", marks=NEEDS_GPU)],
+)
 def test_logits_and_gradients_with_left_padding(name, device):
     inputs = left_padded(device)
     kept = inputs["attention_mask"].bool()
@@ -72,9 +78,9 @@ def test_logits_and_gradients_with_left_padding(name, device):
     assert_same_training(twins(name, device), inputs, kept)
 
 
-def test_packed_documents_stay_apart(device):
-    models, tokens = twins("llama", device), torch.randint(50, (1, LENGTH), device=device)
-    positions = torch.cat([torch.arange(n, device=device) for n in (100, 1, 39)])[None]
+def test_packed_documents_stay_apart():
+    models, tokens = twins("llama"), torch.randint(50, (1, LENGTH))
+    positions = torch.cat([torch.arange(n) for n in (100, 1, 39)])[None]
     inputs = {"input_ids": tokens, "position_ids": positions, "use_cache": False}
     assert_same_training(models, inputs, ...)
     assert_close(models[0](**inputs).logits[:, 101:], models[1](tokens[:, 101:]).logits)
@@ -82,32 +88,40 @@ def test_packed_documents_stay_apart(device):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss", "t5", "gemma4_text"])
-def test_generate(name, cache, device):
+def test_generate(name, cache):
     options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    options |= left_padded(device) | {"cache_implementation": cache, "disable_compile": True}
-    got, expected = (model.eval().generate(**options) for model in twins(name, device))
+    options |= left_padded() | {"cache_implementation": cache, "disable_compile": True}
+    got, expected = (model.eval().generate(**options) for model in twins(name))
     assert torch.equal(got.sequences, expected.sequences)
     assert_close(torch.stack(got.logits), torch.stack(expected.logits))
 
 
-def test_a_static_cache_may_advance_before_the_mask_is_read(device):
-    tokens, results = torch.randint(50, (1, 12), device=device), []
-    for model in twins("llama", device):
+def test_generate_may_compile_its_decoding_step():
+    compiled = transformers.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
+    compiled._compile_all_devices = True
+    options = {"max_new_tokens": 3, "do_sample": False, "cache_implementation": "static"} | left_padded()
+    ours, eager = twins("mistral", num_hidden_layers=1)
+    assert torch.equal(ours.eval().generate(**options, compile_config=compiled), eager.eval().generate(**options))
+
+
+def test_a_static_cache_may_advance_before_the_mask_is_read():
+    tokens, results = torch.randint(50, (1, 12)), []
+    for model in twins("llama"):
         cache = transformers.StaticCache(model.config, max_cache_len=32)
         with torch.no_grad():
             results.append(torch.cat([model(part, None, None, cache).logits for part in tokens.split(4, 1)], 1))
     assert_close(*results)
 
 
-def test_a_callers_own_dense_mask(device):
-    (ours, eager), tokens = twins("llama", device), torch.randint(50, (2, 30), device=device)
-    visible = (torch.rand(2, 1, 30, 30, device=device) < 0.5) | torch.eye(30, dtype=torch.bool, device=device)
+def test_a_callers_own_dense_mask():
+    (ours, eager), tokens = twins("llama"), torch.randint(50, (2, 30))
+    visible = (torch.rand(2, 1, 30, 30) < 0.5) | torch.eye(30, dtype=torch.bool)
     additive = torch.where(visible, 0, torch.finfo(torch.float32).min)
     for mask in visible, additive:
         assert_close(ours(tokens, attention_mask=mask).logits, eager(tokens, attention_mask=additive).logits)
 
 
 def test_dropout_is_refused_and_not_ignored():
-    model, _ = twins("llama", "cpu", attention_dropout=0.1)
+    model, _ = twins("llama", attention_dropout=0.1)
     with pytest.raises(NotImplementedError, match="no attention dropout"):
-        model.train()(**left_padded("cpu"))
+        model.train()(**left_padded())

@@ -1,5 +1,6 @@
 """`Step`: the device's side of a paged cache."""
 
+import operator
 from array import array
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -50,8 +51,9 @@ class Step:
             OutOfPagesError: and then neither the cache nor the step has changed.
         """
         (rows, width), cache = self.positions.shape, self._cache
-        if len(tokens) > rows or not all(isinstance(count, int) and 0 <= count <= width for count in tokens.values()):
-            raise ValueError(f"this step has {rows} rows of 0 to {width} tokens, and got {dict(tokens)}")
+        tokens = {name: operator.index(count) for name, count in tokens.items()}
+        if len(tokens) > rows or not all(0 <= count <= width for count in tokens.values()):
+            raise ValueError(f"this step has {rows} rows of 0 to {width} tokens, and got {tokens}")
         # A row of the table is a start, an end, and then pages. Padding points to the page that is never read.
         blank = array("i", [0, 0] + [cache._pages] * self._max_pages)
         table = blank * rows
