@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import pliant
 from pliant.backends import reference
+from pliant.compiler import serial
+from pliant.compiler.dense import DenseMod
 from pliant.errors import FallbackWarning
 from pliant.torch_ops import dynamo
 
@@ -108,6 +110,19 @@ def test_a_compiled_call_runs_the_program_of_an_eager_one(monkeypatch):
         assert programs[-1] is programs[-2]
 
 
+def test_under_cuda_graphs_a_changing_float_is_read_from_the_device(monkeypatch):
+    """The meta device stands in for a GPU."""
+    serials, dump = [], serial.dump
+    monkeypatch.setattr(serial, "dump", lambda trace, _: serials.append(dump(trace, "meta")) or dump(trace))
+    model = lambda q, c: attend(q, q, q, lambda s, b, h, i, j: s * c)
+    with torch.no_grad():
+        torch.compile(model, mode="reduce-overhead", fullgraph=True, dynamic=True)(inputs()[0], 1.5)
+    assert [x.device.type for x in serials[-1].scalars] == ["meta"]
+    traced = serial.load(serials[-1]._replace(scalars=[torch.empty((), dtype=torch.float64, device="meta")]))
+    mod = DenseMod(traced._replace(captures=(torch.tensor(2.5).double(),)), (1, 1, 1, 1), torch.device("cpu"))
+    assert mod.score(torch.tensor(3.0), [torch.tensor(0)] * 4, torch.tensor(True)) == 7.5
+
+
 def test_a_compiled_call_shares_schedules_until_the_planes_are_handed_out(monkeypatch):
     tile_maps, forward = [], reference.forward
     monkeypatch.setattr(reference, "forward", lambda x: tile_maps.append(x.tiles) or forward(x))
@@ -143,7 +158,7 @@ def test_masks_of_every_kind_go_in_and_come_out():
     def dense():
         hiding = functools.partial(lambda reach, s, b, h, i, j: torch.where(i - j < reach, s, -torch.inf), 3)
         mods = pliant.and_masks(causal, expected.mask_mod), causal, hiding
-        return torch.stack([pliant.create_mask(mod, 2, None, 20, 20) for mod in mods])
+        return torch.stack([pliant.create_mask(mod, 2, None, 20, 20, "cpu") for mod in mods])
 
     assert torch.equal(compiled(dense)(), dense())
 

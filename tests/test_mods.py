@@ -210,10 +210,12 @@ def check_mods(backend, mods, dtype):
     """Each mod has two heads of one call. The scores are multiples of 1/8, exact in every dtype, with ties and zeros."""
 
     def score_mod(s, b, h, q, k, w):
-        t = Tables(w.device, w)
+        is_oracle = type(s) is torch.Tensor and s.dim()  # whose many tiny operations are quickest on a CPU
+        t = Tables("cpu", w.cpu()) if is_oracle else Tables(w.device, w)
         bound = [lambda *position, mod=mod: mod(*position, t) for mod in mods]
-        if type(s) is torch.Tensor and s.dim():
-            return torch.cat([by_position(*pair) for pair in zip(bound, s.split(2, 1), strict=True)], 1)
+        if is_oracle:
+            pairs = zip(bound, s.cpu().split(2, 1), strict=True)
+            return torch.cat([by_position(*pair) for pair in pairs], 1).to(s.device)
         result = bound[0](s.clone(), b, h % 2, q, k)
         for number, mod in enumerate(bound[1:], 1):
             result = torch.where(h // 2 == number, mod(s.clone(), b, h % 2, q, k), result)

@@ -228,21 +228,35 @@ def test_a_graphed_callable_takes_a_new_mask(backend):
     assert_same(graphed, model, *arguments_for(backend)[:3], documents())
 
 
-@needs_gpu
-def test_reduce_overhead_replays_after_contents_and_numbers_change(backend):
-    inner, arguments = model_for(backend), arguments_for(backend)
-    outside = pliant.create_block_mask(lambda b, h, i, j: i >= j, None, None, LENGTH, LENGTH, "cuda")
-
-    def model(q, k, v, bias, ids, gain):
-        score_mod = lambda s, b, h, i, j: s * gain + bias[h, i - j] * torch.tensor(0.5)
-        out, lse = inner(q, k, v, bias, ids)
-        return out, lse, pliant.flex_attention(q, k, v, score_mod, outside, kernel_options=backend.options)
-
+def reduce_overhead(model):
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
-    for step in range(6):
-        overwrite(arguments, backend)
+
+    def check_step(*arguments):
         torch.compiler.cudagraph_mark_step_begin()
-        assert_same(compiled, model, *arguments, 0.5 + step / 4)
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+        assert_same(compiled, model, *arguments)
+        assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+    return check_step
+
+
+@needs_gpu
+def test_reduce_overhead_replays_after_contents_change(backend):
+    check_step, arguments = reduce_overhead(model_for(backend)), arguments_for(backend)
+    for _ in range(4):  # a warm-up, a recording and two replays
+        overwrite(arguments, backend)
+        check_step(*arguments)
+
+
+@needs_gpu
+def test_reduce_overhead_replays_after_a_float_changes(backend):
+    mask = pliant.create_block_mask(lambda b, h, i, j: i >= j, None, None, LENGTH, LENGTH, "cuda")
+
+    def model(q, k, v, gain):
+        score_mod = lambda s, b, h, i, j: s * gain + torch.tensor(0.5)
+        return pliant.flex_attention(q, k, v, score_mod, mask, kernel_options=backend.options)
+
+    check_step, inputs = reduce_overhead(model), arguments_for(backend)[:3]
+    for gain in 0.5, 2.0, 0.25, 1.0, 4.0:  # powers of two, which any kernel applies without rounding
+        check_step(*inputs, gain)

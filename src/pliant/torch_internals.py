@@ -3,6 +3,7 @@
 Those that only Dynamo needs are in `torch_ops/dynamo.py`, which an eager call never imports.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -42,6 +43,12 @@ def is_observed() -> bool:
 def values_are_unknown() -> bool:
     """Whether tensors are fake, as they are while `torch.compile` or `torch.export` traces."""
     return torch._C._get_dispatch_mode(_FAKE) is not None
+
+
+def inductor_makes_cuda_graphs() -> bool:
+    """Whether what is being traced will run under `mode="reduce-overhead"`."""
+    config = sys.modules.get("torch._inductor.config")
+    return config is not None and config.triton.cudagraphs
 
 
 def hidden_from_dynamo(function: Function) -> Function:

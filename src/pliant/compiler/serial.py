@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..torch_internals import inductor_makes_cuda_graphs
 from .graph import INDEX_NAMES
 from .ops import OPS
 from .tape import NUMBER_TYPES, STORED_TYPES, Entry, Trace
@@ -31,10 +32,12 @@ class Serial(NamedTuple):
     program: str
     captures: Sequence[Tensor]
     integers: Sequence[int] = ()  # symbolic while they are traced
-    scalars: Sequence[Tensor] = ()  # 0-d, on the host; a symbolic float that was no tensor would be compiled in
+    scalars: Sequence[Tensor] = ()  # 0-d; a symbolic float that was no tensor would be compiled in
 
 
-def dump(trace: Trace) -> Serial:
+def dump(trace: Trace, device: torch.device | str = "cpu") -> Serial:
+    """Scalars stay on the host, unless the call is on `device` in a CUDA graph, which cannot read them there."""
+    home = device if inductor_makes_cuda_graphs() else "cpu"
     integers: list[Any] = []
     scalars: list[Tensor] = []
 
@@ -43,9 +46,9 @@ def dump(trace: Trace) -> Serial:
             integers.append(number)
             return {"integer": len(integers) - 1}
         if isinstance(number, torch.SymFloat):
-            number = torch.ones((), dtype=torch.float64, device="cpu") * number
+            number = torch.ones((), dtype=torch.float64, device=home) * number
         if isinstance(number, Tensor):
-            scalars.append(number)
+            scalars.append(number.to(home))
             return {"scalar": len(scalars) - 1}
         return number
 
@@ -65,7 +68,7 @@ def load(serial: Serial) -> Trace:
             numbers[place] = serial.integers[number["integer"]]
         elif (scalar := serial.scalars[number["scalar"]]).is_cpu:
             numbers[place] = scalar.item()
-        else:  # Inductor has moved it to the device, so that a CUDA graph reads it anew at each replay
+        else:  # the kernel reads it, anew at each replay of a CUDA graph
             read = "load", scalar.dtype, len(captures)
             entries = tuple(read if entry == ("number", scalar.dtype, place) else entry for entry in entries)
             numbers[place] = 0

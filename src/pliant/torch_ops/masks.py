@@ -64,7 +64,7 @@ def _build_traced(traced: Trace, like: Tensor, extents: Extents, block_size: Pai
     read = mask_inputs(traced.entries)
     slices = extents[0] if "b" in read else 1, extents[1] if "h" in read else 1
     traced = traced._replace(captures=tuple(x.detach() if x.requires_grad else x for x in traced.captures))
-    return operators.build_planes(like, (*slices, *extents[2:]), block_size, *serial.dump(traced))
+    return operators.build_planes(like, (*slices, *extents[2:]), block_size, *serial.dump(traced, like.device))
 
 
 def _build_uncompiled(mask_mod: Mod, like: Tensor, extents: Extents, block_size: Pair) -> Tensor:

@@ -110,7 +110,7 @@ class Request(NamedTuple):
         block_size, unbuilt = ((), "") if self.blocks is None else self.blocks[1:3]
         options = {name: x if isinstance(x, str | bool) else int(x) for name, x in self.options.items()}
         settings = json.dumps({"options": options, "unbuilt": unbuilt, "wants_max": self.wants_max})
-        return *self[:3], self.planes, block_size, *serial.dump(self.trace), self.scale, settings
+        return *self[:3], self.planes, block_size, *serial.dump(self.trace, self.query.device), self.scale, settings
 
     @classmethod
     def from_arguments(cls, *arguments: Any) -> "Request":
