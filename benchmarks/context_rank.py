@@ -3,7 +3,6 @@
 No process group runs. A copy on the device stands in for each transfer.
 """
 
-import functools
 import statistics
 import time
 from unittest import mock
@@ -22,36 +21,28 @@ from pliant.distributed.share import share_of
 HEADS, KV_HEADS, WIDTH = 8, 2, 128
 
 
-def milliseconds(function):
-    """The median of three calls, after one that compiles."""
-    times = []
+def milliseconds(attend, length):
+    """The median of three forward and backward passes, after one that compiles."""
+    sizes = [(1, heads, length, WIDTH) for heads in (HEADS, KV_HEADS, KV_HEADS)]
+    inputs = [torch.randn(size, device="cuda", dtype=torch.bfloat16, requires_grad=True) for size in sizes]
+    grad_out, times = torch.randn_like(inputs[0]), []
     for _ in range(4):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        function()
+        torch.autograd.grad(attend(*inputs), inputs, grad_out)
         torch.cuda.synchronize()
         times.append(1000 * (time.perf_counter() - start))
     return statistics.median(times[1:])
 
 
-def both_passes(attend, length):
-    sizes = [(1, heads, length, WIDTH) for heads in (HEADS, KV_HEADS, KV_HEADS)]
-    inputs = [torch.randn(size, device="cuda", dtype=torch.bfloat16, requires_grad=True) for size in sizes]
-    grad_out = torch.randn_like(inputs[0])
-    return milliseconds(lambda: torch.autograd.grad(attend(*inputs), inputs, grad_out))
-
-
 def of_one_device(mask):
-    return both_passes(lambda q, k, v: pliant.flex_attention(q, k, v, block_mask=mask, enable_gqa=True), LENGTH)
+    return milliseconds(lambda q, k, v: pliant.flex_attention(q, k, v, block_mask=mask, enable_gqa=True), LENGTH)
 
 
-def busiest_share(mask, ranks):
+def of_busiest_rank(mask, ranks):
     tiles, unbuilt = tiles_of(mask)
     plan = make_plan(tiles, ranks)
-    return share_of(plan, int(plan.work.sum(1).argmax()), tiles, unbuilt)
-
-
-def of_one_rank(mask, share):
+    share = share_of(plan, int(plan.work.sum(1).argmax()), tiles, unbuilt)
     noise = torch.randn(LENGTH, 1, KV_HEADS, 2 * WIDTH, device="cuda", dtype=torch.bfloat16)
     finished = mock.Mock()
 
@@ -64,19 +55,18 @@ def of_one_rank(mask, share):
         return Attention(call, (LENGTH, LENGTH), share, None, False).run().out
 
     with mock.patch.object(exchange.dist, "all_to_all_single", copy):
-        return both_passes(attend, len(share.query_positions))
+        return milliseconds(attend, len(share.query_positions))
 
 
 def main():
     print(torch.cuda.get_device_name(), torch.__version__)
-    print("| mask | ranks | one device / ranks, ms | busiest rank, ms | ratio | planning, ms |\n" + "|---" * 6 + "|")
+    print("| mask | ranks | one device / ranks, ms | busiest rank, ms | ratio |\n" + "|---" * 5 + "|")
     for name in "short documents", "long documents":
         mask = pliant.create_block_mask(MASKS[name]("cuda"), None, None, LENGTH, LENGTH, "cuda", BLOCK)
         whole = of_one_device(mask)
         for ranks in 8, 64:
-            even, busiest = whole / ranks, of_one_rank(mask, busiest_share(mask, ranks))
-            planning = milliseconds(functools.partial(busiest_share, mask, ranks))
-            print(f"| {name} | {ranks} | {even:.1f} | {busiest:.1f} | {busiest / even:.2f} | {planning:.0f} |")
+            even, busiest = whole / ranks, of_busiest_rank(mask, ranks)
+            print(f"| {name} | {ranks} | {even:.1f} | {busiest:.1f} | {busiest / even:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
