@@ -2,15 +2,16 @@
 
 import ctypes
 import multiprocessing
+import os
 import re
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
-from oracle import dense_attention
+from oracle import assert_accurate, dense_attention
 from torch.utils.data import DataLoader
 
 import pliant
@@ -33,6 +34,11 @@ def attend_causally(x):
     return pliant.flex_attention(x, x, x, block_mask=mask)
 
 
+def assert_right(out, x):
+    exact = dense_attention(*[x.double()] * 3, visible=causal)[0]
+    assert_accurate("out", out, exact, exact, x.dtype)
+
+
 def load_worker(body):
     text = (
         f'#include "queue.hpp"\nstruct Job {{ Queue queue; long* words; }};\nextern "C" void work(Job& job) {{{body}}}'
@@ -52,8 +58,9 @@ def test_without_a_compiler_it_warns_once_and_is_right(monkeypatch, command):
     x = torch.randn(1, 2, 70, 8)
     with warnings.catch_warnings(record=True, category=FallbackWarning, action="always") as said:
         outputs = [attend_causally(x) for _ in range(2)]
+    said = [x for x in said if x.category is FallbackWarning]
     assert len(said) == 1 and "Install g++ or clang++" in str(said[0].message)
-    torch.testing.assert_close(outputs[1], dense_attention(x, x, x, visible=causal)[0])
+    assert_right(outputs[1], x)
     with pytest.raises(BackendError, match="no working C"):
         pliant.flex_attention(x, x, x, kernel_options={"BACKEND": "CPU"})
 
@@ -106,23 +113,24 @@ def test_python_runs_while_a_kernel_does(team):
     assert words[2] == 1
 
 
-def test_no_second_openmp_runtime(three_threads):
-    runtimes = lambda: set(re.findall(r"/\S*lib[gi]?omp\S*", Path("/proc/self/maps").read_text()))
+def test_it_borrows_pytorchs_threads_and_starts_none(three_threads):
+    torch.ones(2**20).exp()
+    before = set(os.listdir("/proc/self/task"))
     attend_causally(torch.randn(1, 2, 300, 8))
-    assert len(runtimes()) == 1
+    assert set(os.listdir("/proc/self/task")) <= before
 
 
 def test_several_python_threads(three_threads):
     inputs = [torch.randn(1, 2, 200 + 10 * n, 16) for n in range(12)]
     with ThreadPoolExecutor(4) as pool:
         for x, out in zip(inputs, pool.map(attend_causally, inputs), strict=True):
-            torch.testing.assert_close(out, dense_attention(x, x, x, visible=causal)[0])
+            assert_right(out, x)
 
 
 def test_a_fork_after_the_team_has_run(three_threads):
     x = torch.randn(1, 2, 300, 8)
     expected = attend_causally(x)
-    child = multiprocessing.get_context("fork").Process(target=lambda: exit(not attend_causally(x).equal(expected)))
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(not attend_causally(x).equal(expected)))
     child.start()
     child.join(60)
     child.kill()
