@@ -234,6 +234,8 @@ def test_values_and_derivatives(name):
 
 @pytest.mark.parametrize("group", ["operators", "functions", "manners", "indexing"])
 def test_every_back_end_speaks_the_language(backend, group):
+    if (backend.name, group) == ("TRITON", "indexing"):
+        pytest.skip("Triton takes minutes to compile this many gathers in one mod; the interpreter runs each of them")
     dtype = torch.float32 if torch.float32 in backend.dtypes else backend.dtypes[0]
     check_mods(backend, list(GROUPS[group].values()), dtype)
 
