@@ -75,6 +75,13 @@ def test_gradients_of_captures_across_threads(team):
     check(CPU, q, k, v, many_gradients, causal, trained=[x.double() for x in tables_for(2, 4, 260)])
 
 
+def test_a_table_indexed_by_a_comparison():
+    def score_mod(s, b, h, q, k, t):
+        return s * t[(s > 0).long()] + t[(q - k > 7).long()] + t[torch.where(q * k % 3 == 0, 1, 0)]
+
+    check(CPU, *CPU.inputs(), score_mod, trained=[CPU.randn(2)])
+
+
 def test_the_same_bits_at_every_run(team):
     leaves = [x.requires_grad_() for x in (*CPU.inputs(2, 2, 400), *tables_for(2, 2, 400))]
     mask = pliant.create_block_mask(causal, None, None, 400, 400, "cpu")

@@ -35,6 +35,8 @@ MOD_FUNCTION bool fetch(const bool* at) { return fetch(reinterpret_cast<const un
 MOD_FUNCTION float fetch(const Half* at) { return widen(Half{fetch(&at->bits)}); }
 MOD_FUNCTION float fetch(const BFloat16* at) { return widen(BFloat16{fetch(&at->bits)}); }
 
+template <class T> MOD_FUNCTION T scattered(T offset, i64) { return offset; }
+
 template <class Stored, class T> MOD_FUNCTION T fit(T x) { return Stored(x); }
 // An explicitly rounded product keeps the compiler from fusing the operations on either side of it.
 template <> MOD_FUNCTION float fit<float>(float x) { return __fmul_rn(x, 1.f); }

@@ -1,6 +1,6 @@
 // What rendered mods need on every target: PyTorch's integer semantics, free of undefined behaviour and of traps.
-// A target defines MOD_FUNCTION first. Afterwards it adds `fetch`, `fit`, and the float functions of the namespaces
-// `exact` and `fast`; the latter serves float32 values that are computed from the score, and may approximate.
+// A target defines MOD_FUNCTION first. Afterwards it adds `fetch`, `scattered`, `fit`, and the float functions of the
+// namespaces `exact` and `fast`; the latter serves float32 values computed from the score, and may approximate.
 #pragma once
 
 typedef int i32;

@@ -8,6 +8,10 @@ MOD_FUNCTION bool fetch(const bool* at) { return *reinterpret_cast<const unsigne
 // A mask is compiled without fused multiply-adds, so that a float or a double has been rounded already.
 template <class Stored, class T> MOD_FUNCTION T fit(T x) { return widen(narrow<Stored>(x)); }
 
+// An offset that is not affine in the positions. If it is a converted comparison, as in `table[(score > 0).long()]`,
+// GCC 13 gathers at the bytes of an AVX-512 mask register. Mixing in a zero that it cannot foresee prevents that.
+template <class T> MOD_FUNCTION T scattered(T offset, i64 size) { return offset ^ T(size >> 63); }
+
 namespace exact {
 #define DEFINE_EXACT(name, library_name)                                      \
   MOD_FUNCTION float name(float x) { return __builtin_##library_name##f(x); } \

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .graph import PROVEN, Axis, Node, Number, cast, const, walk
+from .graph import PROVEN, Axis, Node, Number, cast, const, is_integer, walk
 from .ops import OPS
 from .program import Layout
 from .simplify import simplified
@@ -108,6 +108,11 @@ def _literal(value: Number, dtype: torch.dtype) -> str:
     return f"{C_TYPES[dtype]}({digits})"
 
 
+def _is_affine(offset: Node) -> bool:
+    varying = (node for node in walk(offset) if node.reads & (Axis.POSITION | Axis.SCORE))
+    return all(node.op in ("input", "cast", "add", "sub", "mul", "neg") and is_integer(node.dtype) for node in varying)
+
+
 class _Body:
     def __init__(self, layouts: Sequence[Layout]) -> None:
         self.layouts = layouts
@@ -138,7 +143,9 @@ class _Body:
                 return f"c.{node.op}{node.value[0]}[{node.value[1]}]"
             case "load":
                 slot = node.value[0]
-                return f"fetch(c.data{slot} + {self.emit(element_offset(node, self.layouts[slot]))})"
+                offset = element_offset(node, self.layouts[slot])
+                place = self.emit(offset) if _is_affine(offset) else f"scattered({self.emit(offset)}, c.size{slot}[0])"
+                return f"fetch(c.data{slot} + {place})"
             case "cast":
                 return f"{C_TYPES[node.dtype]}({args[0]})"
             case "fit":
