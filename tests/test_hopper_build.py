@@ -3,12 +3,17 @@
 import re
 
 import pytest
+import test_mods
 import torch
 
+from pliant.attention import check_call
+from pliant.backends import hopper
 from pliant.backends.hopper import config, source
 from pliant.compiler.program import bind
+from pliant.compiler.render_c import CUDA_HEADERS, POSITION_ARGUMENTS, render_captures, render_function
 from pliant.compiler.tracer import trace
-from pliant.runtime.nvrtc import compile_source
+from pliant.runtime import cuda
+from pliant.runtime.nvrtc import Source, compile_source, read_files
 from pliant.sparsity import cuda_kernels
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="NVRTC comes with PyTorch's CUDA builds")
@@ -102,3 +107,26 @@ def test_the_mask_kernels_compile(architecture):
         source.plan_source(),
     ):
         assert complaints(compile_source(kernel).log) == []
+
+
+@pytest.mark.parametrize("group", ["operators", "functions", "manners", "indexing"])
+def test_the_whole_mod_language_compiles_as_cuda(group):
+    tables, functions = test_mods.Tables("cpu"), []
+    for number, mod in enumerate(test_mods.GROUPS[group].values()):
+        program = program_of(lambda *at, mod=mod: mod(*at, tables), None)
+        assert config.size_of(program) <= config.MAX_MOD_SIZE
+        body = render_function("score", f"{POSITION_ARGUMENTS}, float score", program.score, program.layouts)
+        kernel = "__global__ void run(Captures c, int* i, float* x) { *x = score(c, *i, i[1], i[2], i[3], i[4], *x); }"
+        captures = render_captures(program.layouts, program.parameter_types)
+        functions.append(f"namespace mod{number} {{ {captures} {body} {kernel} }}")
+    files = read_files(*CUDA_HEADERS) | {"mods.cu": "\n".join(['#include "mod_support.cuh"', *functions])}
+    assert compile_source(Source("mods.cu", files, "sm_90a")).log.count("Compiling entry") == len(functions)
+
+
+def test_a_mod_that_would_take_minutes_to_compile_is_declined(monkeypatch):
+    monkeypatch.setattr(cuda, "is_nvidia", lambda device: True)
+    monkeypatch.setattr(cuda, "card", lambda index: cuda.Card((9, 0), 132, 2**25))
+    x = torch.zeros(1, 1, 8, 64, dtype=torch.bfloat16)
+    waves = lambda count: lambda s, b, h, q, k: s + sum(torch.sin(s * n) for n in range(2, 2 + count))
+    assert hopper.unsupported(check_call(x, x, x, waves(3)).compile()) is None
+    assert "too long to compile" in hopper.unsupported(check_call(x, x, x, waves(30)).compile())

@@ -237,7 +237,10 @@ def test_every_back_end_speaks_the_language(backend, group):
     if (backend.name, group) == ("TRITON", "indexing"):
         pytest.skip("Triton takes minutes to compile this many gathers in one mod; the interpreter runs each of them")
     dtype = torch.float32 if torch.float32 in backend.dtypes else backend.dtypes[0]
-    check_mods(backend, list(GROUPS[group].values()), dtype)
+    mods = list(GROUPS[group].values())
+    is_too_large = backend.name == "FLASH" and group != "manners"  # as one mod
+    for batch in [[mod] for mod in mods] if is_too_large else [mods]:
+        check_mods(backend, batch, dtype)
 
 
 def test_the_gradient_of_clamp_on_a_tie():

@@ -4,7 +4,7 @@ import torch
 
 from ...runtime import cuda
 from ..problem import Problem
-from .config import MAX_WIDTH
+from .config import MAX_MOD_SIZE, MAX_WIDTH, size_of
 from .launch_backward import backward
 from .launch_forward import forward
 
@@ -22,4 +22,6 @@ def unsupported(problem: Problem) -> str | None:
     for width in query.shape[3], problem.value.shape[3]:
         if width % 8 or width > MAX_WIDTH:
             return f"it needs head sizes that are multiples of 8 up to {MAX_WIDTH}, not {width}"
+    if (size := size_of(problem.mods.program)) > MAX_MOD_SIZE:
+        return f"mods of {size} operations take too long to compile, and its limit is {MAX_MOD_SIZE}"
     return None

@@ -1,20 +1,23 @@
 """The compile-time shape of each kernel, and the heuristics that rank the shapes."""
 
+import functools
 from typing import NamedTuple
 
 import torch
 
 from ...compiler.exponent import exponent_of
-from ...compiler.graph import FALSE, Axis, Node, walk
+from ...compiler.graph import DIVISIONS, FALSE, PROVEN, Axis, Node, walk
 from ...compiler.program import Program
 from ...compiler.strips import extract_strips
 from ...sparsity.tile_map import ceil_div
 
 MAX_WIDTH = 256
+MAX_MOD_SIZE = 128  # by `size_of`; three times as much takes minutes to compile
 MAX_SHARED_BYTES = 227 * 1024
 _ROW_BYTES = 128  # of 64 columns of a tile
 _SMALL_BYTES = 384  # steps and barriers
 _MAX_STRIPS = 3
+_LONG_OPS = DIVISIONS | {"pow", "sin", "cos", "tan"}
 
 
 class Operands(NamedTuple):
@@ -88,6 +91,14 @@ def backward_configs(operands: Operands, program: Program) -> list[BackwardConfi
         return [BackwardConfig(64, 64, max_strips=0)]
     short = [BackwardConfig(64, 128, strips, stages) for stages in (2, 3)]
     return [BackwardConfig(128, 128, strips), *short] if width <= 64 else short
+
+
+@functools.lru_cache(maxsize=1024)
+def size_of(program: Program) -> int:
+    """Of both mods, in simple operations. A kernel unrolls them for 64 scores, several times over."""
+    roots = walk(program.score, program.visible, program.poisoned)
+    varying = [node for node in roots if node.args and node.op != "cast" and node.reads & (Axis.POSITION | Axis.SCORE)]
+    return sum(8 if node.op in _LONG_OPS and node.value != PROVEN else 1 for node in varying)
 
 
 def loads_by_position(root: Node) -> bool:
