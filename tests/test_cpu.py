@@ -174,3 +174,19 @@ def test_the_loops_over_scores_vectorise(monkeypatch, tmp_path):
     mask_mod = lambda b, h, q, k: (q >= k) & (ids[q] == ids[k]) & rules[q, k]
     check(CPU, *CPU.inputs(q_len=100), score_mod, mask_mod, trained=[CPU.randn(2, 17)])
     assert vectorised["mask.cpp"] and vectorised["score.cpp"] and vectorised["derivative.cpp"]
+
+
+def test_tensors_whose_memory_does_not_hold_their_values():
+    q, k, v = (x.requires_grad_() for x in CPU.inputs())
+    table, lazily = CPU.randn(300), lambda x: torch.complex(x, -x).conj().imag
+    attend = lambda q, t: pliant.flex_attention(q, k, v, lambda s, b, h, i, j: s + t[j])
+    out = attend(q, table)
+    assert (
+        lazily(q).is_neg() and torch.equal(attend(lazily(q), table), out) and torch.equal(attend(q, lazily(table)), out)
+    )
+    gradient = lambda seed: torch.autograd.grad(out, q, seed, retain_graph=True)[0]
+    assert torch.equal(gradient(lazily(out.detach())), gradient(out.detach()))
+    assert not torch.autograd.grad(out.sgn().sum(), q)[0].any()  # sgn hands back zeros that have no memory
+    negated = lazily(table)
+    mask = pliant.create_block_mask(lambda b, h, i, j: negated[j] > 0, None, None, 1, 300, "cpu", BLOCK_SIZE=1)
+    assert torch.equal(mask.to_dense().flatten().bool(), table > 0)

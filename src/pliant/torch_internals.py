@@ -59,3 +59,11 @@ def hidden_from_dynamo(function: Function) -> Function:
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its memory does not hold its values: a negation still to be done, or zeros with no memory at all.
+
+    Autograd makes both. The dispatcher fills them in on the way to an operator.
+    """
+    return tensor.is_neg() or tensor._is_zerotensor()

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,15 +17,15 @@ from ..compiler.tape import Trace
 from ..sparsity import kept
 from ..sparsity.lists import Blocks
 from ..sparsity.tile_map import tile_map_of
-from ..torch_internals import is_observed
+from ..torch_internals import is_lazy, is_observed
 from . import operators
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
-def are_plain(tensors: Iterable[Tensor]) -> bool:
+def are_plain(tensors: Sequence[Tensor]) -> bool:
     """Whether nobody needs to see the operator, which costs as much host time as all the rest of a call."""
-    return _PLAIN_TYPES.issuperset(map(type, tensors)) and not is_observed()
+    return _PLAIN_TYPES.issuperset(map(type, tensors)) and not is_observed() and not any(map(is_lazy, tensors))
 
 
 def check_local(tensors: Iterable[Tensor]) -> None:
