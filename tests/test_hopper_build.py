@@ -13,7 +13,8 @@ from pliant.compiler.program import bind
 from pliant.compiler.render_c import CUDA_HEADERS, POSITION_ARGUMENTS, render_captures, render_function
 from pliant.compiler.tracer import trace
 from pliant.runtime import cuda
-from pliant.runtime.nvrtc import Source, compile_source, read_files
+from pliant.runtime.files import read_files
+from pliant.runtime.nvrtc import Source, compile_source
 from pliant.sparsity import cuda_kernels
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="NVRTC comes with PyTorch's CUDA builds")

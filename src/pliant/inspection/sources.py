@@ -33,11 +33,11 @@ def _cpu(problem: Problem) -> str:
 
 
 def _hopper(problem: Problem) -> str:
-    from ..backends.hopper.config import Operands, forward_configs
+    from ..backends.hopper.config import forward_configs
+    from ..backends.hopper.search import operands_of
     from ..backends.hopper.source import forward_source
 
-    program, widths = problem.mods.program, [x.shape[3] + -x.shape[3] % 16 for x in (problem.query, problem.value)]
-    operands = Operands(problem.query.dtype, widths[0], widths[1], problem.tiles is not None, problem.scale > 0)
+    program, operands = problem.mods.program, operands_of(problem)
     return forward_source(program, operands, forward_configs(operands, program)[0], problem.wants_max).files["mods.h"]
 
 

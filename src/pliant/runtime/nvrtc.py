@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import ToolchainError
@@ -22,11 +21,6 @@ class Source(NamedTuple):
 class Compiled(NamedTuple):
     cubin: bytes
     log: str  # ptxas's report of registers and spills
-
-
-@functools.cache
-def read_files(*paths: Path) -> dict[str, str]:
-    return {path.name: path.read_text(encoding="utf-8") for path in paths}
 
 
 @functools.cache

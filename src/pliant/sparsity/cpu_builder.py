@@ -13,9 +13,9 @@ from ..compiler.dense import DenseMod
 from ..compiler.program import Program
 from ..compiler.render_c import HOST_HEADERS, pack_captures, render_constants
 from ..runtime import host, threads
-from ..runtime.nvrtc import read_files
+from ..runtime.files import read_files
 from . import torch_builder
-from .cuda_kernels import render_mask
+from .mask_header import render_mask
 from .summaries import Geometry, summarise
 from .tile_map import WORD, empty_planes
 

@@ -9,11 +9,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..compiler.block_bounds import SPANS, block_bounds
-from ..compiler.program import Layout, Mods, Program
-from ..compiler.render_c import CUDA_HEADERS, POSITION_ARGUMENTS, pack_captures, render_captures, render_function
+from ..compiler.block_bounds import block_bounds
+from ..compiler.program import Mods, Program
+from ..compiler.render_c import CUDA_HEADERS, pack_captures
 from ..runtime import cuda
-from ..runtime.nvrtc import Source, read_files
+from ..runtime.files import read_files
+from ..runtime.nvrtc import Source
+from .mask_header import render_mask
 from .summaries import Geometry, summarise
 from .tile_map import Pair, ceil_div, empty_planes
 
@@ -30,22 +32,6 @@ def build_source(program: Program, architecture: str) -> Source:
 
 def pack_source(architecture: str) -> Source:
     return _source("pack.cu", {}, architecture)
-
-
-def render_mask(program: Program) -> str:
-    """The mask and its block bounds as C++, over the program's captures followed by the summaries."""
-    bounds = block_bounds(program)
-    layouts = [*program.layouts, *(Layout(term.dtype, 3, True, True) for term in bounds.terms for _ in range(2))]
-    block_arguments = ", ".join(f"int {name}" for name in ("b", "h", "q", "kv", *SPANS))
-    return "\n".join(
-        [
-            render_captures(layouts, program.parameter_types),
-            render_function("visible", POSITION_ARGUMENTS, program.visible, layouts),
-            render_function("poisoned", POSITION_ARGUMENTS, program.poisoned, layouts),
-            render_function("ever", block_arguments, bounds.ever, layouts),
-            render_function("always", block_arguments, bounds.always, layouts),
-        ]
-    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -19,7 +19,7 @@ from ...compiler.render_c import (
     render_function,
 )
 from ...runtime import host
-from ...runtime.nvrtc import read_files
+from ...runtime.files import read_files
 from ...runtime.threads import QUEUE_HEADER
 from ..problem import score_type
 from . import plan

@@ -96,9 +96,13 @@ def backward_configs(operands: Operands, program: Program) -> list[BackwardConfi
 @functools.lru_cache(maxsize=1024)
 def size_of(program: Program) -> int:
     """Of both mods, in simple operations. A kernel unrolls them for 64 scores, several times over."""
-    roots = walk(program.score, program.visible, program.poisoned)
-    varying = [node for node in roots if node.args and node.op != "cast" and node.reads & (Axis.POSITION | Axis.SCORE)]
-    return sum(8 if node.op in _LONG_OPS and node.value != PROVEN else 1 for node in varying)
+    operations = _operations(program.score, program.visible, program.poisoned)
+    return sum(8 if node.op in _LONG_OPS and node.value != PROVEN else 1 for node in operations)
+
+
+def _operations(*roots: Node) -> list[Node]:
+    """Those that are done again from one score to another."""
+    return [x for x in walk(*roots) if x.args and x.op != "cast" and x.reads & (Axis.POSITION | Axis.SCORE)]
 
 
 def loads_by_position(root: Node) -> bool:
@@ -107,6 +111,6 @@ def loads_by_position(root: Node) -> bool:
 
 def uses_stencils(program: Program) -> bool:
     """Whether the mask takes much longer to evaluate than to read as bits. A stencil has no bits for poison."""
-    varying = [node for node in walk(program.visible) if node.args and node.op != "cast" and node.reads & Axis.POSITION]
+    varying = _operations(program.visible)
     gathers = any(node.op == "load" and (Axis.QUERY | Axis.KEY) in node.reads for node in varying)
     return (gathers or len(varying) > 8) and program.poisoned is FALSE

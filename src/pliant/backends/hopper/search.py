@@ -48,16 +48,14 @@ class _Search(NamedTuple):
         return torch.cuda.get_device_name(self.device), repr(length_classes), repr(source)
 
 
+def operands_of(problem: Problem) -> Operands:
+    qk_width, v_width = (problem.query.shape[3] + 15) // 16 * 16, (problem.value.shape[3] + 15) // 16 * 16
+    return Operands(problem.query.dtype, qk_width, v_width, problem.tiles is not None, problem.scale > 0)
+
+
 def kernels_for(which: Pass, problem: Problem, extra: Any, trial: Callable[[Any], Any]) -> Any:
-    query = problem.query
-    (_, _, q_len, qk_width), (_, _, kv_len, v_width) = query.shape, problem.value.shape
-    widths = (qk_width + 15) // 16 * 16, (v_width + 15) // 16 * 16
-    operands = Operands(query.dtype, *widths, problem.tiles is not None, problem.scale > 0)
-    variant = Variant(problem.mods.program, operands, extra, query.device)
-    key = (
-        which,
-        variant,
-        q_len.bit_length() // 2,
-        kv_len.bit_length() // 2,
-    )  # lengths within a factor of four share a tuning
+    variant = Variant(problem.mods.program, operands_of(problem), extra, problem.query.device)
+    q_len, kv_len = problem.query.shape[2], problem.key.shape[2]
+    # Lengths within a factor of four share a tuning.
+    key = which, variant, q_len.bit_length() // 2, kv_len.bit_length() // 2
     return tuner.select(_Search(key, variant.device, trial), problem.options)

@@ -18,7 +18,8 @@ from ...compiler.render_c import (
     render_function,
 )
 from ...compiler.strips import extract_strips
-from ...runtime.nvrtc import Source, read_files
+from ...runtime.files import read_files
+from ...runtime.nvrtc import Source
 from .config import BackwardConfig, ForwardConfig, Operands, loads_by_position, uses_stencils
 
 _ARCHITECTURE = "sm_90a"
