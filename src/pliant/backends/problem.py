@@ -11,6 +11,32 @@ from ..compiler.tape import Trace
 from ..sparsity.tile_map import TileMap
 
 
+class Dropout(NamedTuple):
+    """Which weights a call keeps, after the softmax: `lse` and the maxima ignore it.
+
+    The pattern is the same on every back end. It is Philox2x32 with 7 rounds, all in uint32:
+
+        left, right = (q & ~8) + salt, kv & ~8
+        for round in range(7):
+            high, low = the halves of the 64-bit product left * 0xD256D193
+            left, right = high ^ right ^ (key + round * 0x9E3779B9), low
+        word = right if q & 8 else left
+        if kv & 8: word = word rotated by 16 bits
+        kept = word < keep_below
+
+    One evaluation serves the four scores {q, q + 8} x {kv, kv + 8}, which one GPU thread holds both in the forward pass
+    and, transposed, in the backward pass.
+    """
+
+    seeds: Tensor  # int32 [B, Hq, 2], contiguous: each head's (key, salt)
+    keep_below: int
+    gain: float  # of the weights that are kept
+
+    @classmethod
+    def at_rate(cls, rate: float, seeds: Tensor) -> "Dropout":
+        return cls(seeds, min(round((1 - rate) * 2**32), 2**32 - 1), 1 / (1 - rate) if rate < 1 else 1.0)
+
+
 class Problem(NamedTuple):
     """One validated call. The tensors have any strides, and share one dtype and device.
 
@@ -22,6 +48,9 @@ class Problem(NamedTuple):
         trace: what `mods` was compiled from, to explain a failure.
         tiles: None if every block is full.
         options: the caller's `kernel_options`.
+        dropout: None at a rate of 0.
+        sinks: `[Hq]`, contiguous, of `score_type`. Each is a natural-log logit that is not scaled, modified or masked.
+            It joins the softmax's denominator and `lse`, but not the maxima. `-inf` is no sink.
     """
 
     query: Tensor
@@ -33,10 +62,12 @@ class Problem(NamedTuple):
     tiles: TileMap | None
     wants_max: bool
     options: Mapping[str, Any]
+    dropout: Dropout | None = None
+    sinks: Tensor | None = None
 
 
 class Outputs(NamedTuple):
-    """A row that sees nothing has output 0, and `-inf` for both statistics. A poisoned row has NaN."""
+    """A row that sees nothing has output 0, maximum `-inf`, and its sink or `-inf` as lse. A poisoned row has NaN."""
 
     out: Tensor  # [B, Hq, Lq, Dv], in the query's dimension order
     lse: Tensor  # [B, Hq, Lq], contiguous, natural log, of `score_type`
@@ -51,6 +82,7 @@ class Upstream(NamedTuple):
     grad_out: Tensor
     grad_lse: Tensor | None
     trained: tuple[int, ...]  # the slots of the captures that need a gradient
+    trains_sinks: bool = False
 
 
 class Gradients(NamedTuple):
@@ -60,6 +92,7 @@ class Gradients(NamedTuple):
     key: Tensor
     value: Tensor
     captures: tuple[Tensor, ...]  # one for each trained slot
+    sinks: Tensor | None = None  # if they are trained
 
 
 class Backend(Protocol):

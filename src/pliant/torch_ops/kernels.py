@@ -31,7 +31,7 @@ def attention_backward(
     out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, trained: Sequence[int], *arguments: Any
 ) -> list[Tensor]:
     request, upstream = Request.from_arguments(*arguments), Upstream(out, lse, grad_out, grad_lse, tuple(trained))
-    *gradients, captures = dispatch.backward(request.problem(), upstream)
+    *gradients, captures, _ = dispatch.backward(request.problem(), upstream)
     return [*map(_as_promised, gradients, request[:3]), *map(_as_promised, captures)]
 
 

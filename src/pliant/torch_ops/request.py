@@ -98,7 +98,7 @@ class Request(NamedTuple):
         if self._is_plain() and are_plain([x for x in upstream[:4] if isinstance(x, Tensor)]):
             gradients = dispatch.backward(self.problem(), upstream)
             return (*gradients[:3], *gradients.captures)
-        return tuple(operators.attention_backward(*upstream, *self._arguments()))
+        return tuple(operators.attention_backward(*upstream[:5], *self._arguments()))
 
     def _is_plain(self) -> bool:
         query, key, value, _, trace, blocks, _, _ = self
