@@ -22,6 +22,10 @@ class Backend(NamedTuple):
     def options(self):
         return {"BACKEND": self.name}
 
+    @property
+    def decoder(self):
+        return self._replace(name="TRITON_DECODE") if self.name == "TRITON" else self
+
     def randn(self, *shape, dtype=None):
         return torch.randn(shape, device=self.device, dtype=torch.float32).to(dtype or self.dtypes[0])
 
@@ -46,9 +50,20 @@ def backend(request):
     return request.param
 
 
+@pytest.fixture(params=[x for x in BACKENDS if x.values[0].device == "cuda"])
+def gpu_backend(request):
+    return request.param
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def usual_backend(device):
+    """For tests of what lies above the back ends."""
+    return Backend("AUTO", device, HALF_DTYPES if device == "cuda" else ALL_DTYPES)
 
 
 @pytest.fixture(autouse=True)

@@ -14,9 +14,10 @@ def grid(batch, heads, q_len, kv_len, device):
     ]
 
 
-def dense_attention(q, k, v, score_mod=None, visible=None, scale=None):
+def dense_attention(q, k, v, score_mod=None, visible=None, scale=None, sinks=None, factors=None):
     """(output, lse, max). Mods run on broadcast index grids. `visible` is a mask mod or a bool tensor.
 
+    `sinks` become one more column of scores. `factors` multiply the weights, as dropout does.
     Both products and the softmax are in the dtype of `q`. The mod and the statistics get at least float32.
     """
     batch, heads, q_len, width = q.shape
@@ -27,9 +28,13 @@ def dense_attention(q, k, v, score_mod=None, visible=None, scale=None):
         scores = score_mod(scores, *positions).to(scores.dtype).expand_as(scores)
     if visible is not None:
         scores = scores.masked_fill(~(visible(*positions) if callable(visible) else visible), -math.inf)
-    blind = scores.isneginf().all(-1, keepdim=True)
-    safe = scores.masked_fill(blind, 0)
-    out = safe.to(q.dtype).softmax(-1).masked_fill(blind, 0) @ v
+    logits = scores
+    if sinks is not None:
+        logits = torch.cat([scores, sinks.to(scores.dtype).view(-1, 1, 1).expand(batch, -1, q_len, 1)], -1)
+    blind = logits.isneginf().all(-1, keepdim=True)
+    safe = logits.masked_fill(blind, 0)
+    weights = safe.to(q.dtype).softmax(-1).masked_fill(blind, 0)[..., : k.shape[2]]
+    out = (weights if factors is None else (weights * factors).to(q.dtype)) @ v
     return out, safe.logsumexp(-1).masked_fill(blind[..., 0], -math.inf), scores.amax(-1)
 
 
@@ -66,34 +71,62 @@ def assert_accurate(name, got, exact, plain, dtype):
     assert error(got) <= allowed, f"{name}: error {error(got):.3g}, allowed {allowed:.3g}, largest value {largest:.3g}"
 
 
+def dropout_pattern(backend, dropout_p, batch, heads, q_len, kv_len, width=64):
+    """Which weights the next call of this shape will keep, seen from outside. The generator is left as it was.
+
+    Equal scores and one-hot values show `width` columns at a time.
+    """
+    like = {"device": backend.device, "dtype": backend.dtypes[0]}
+    q, k, v = (torch.zeros(batch, heads, length, width, **like) for length in (q_len, kv_len, kv_len))
+    columns = []
+    for start in range(0, kv_len, width):
+        v.zero_()[:, :, start:].diagonal(0, 2, 3).fill_(1)
+        with same_draws(backend.device):
+            columns.append(pliant.flex_attention(q, k, v, kernel_options=backend.options, dropout_p=dropout_p) != 0)
+    return torch.cat(columns, -1)[..., :kv_len]
+
+
+def same_draws(device):
+    return torch.random.fork_rng([torch.cuda.current_device()] if device == "cuda" else [])
+
+
 def check(backend, q, k, v, score_mod=None, mask_mod=None, *, trained=(), block_mask=None, visible=None, **options):
     """Holds pliant's output, lse and every gradient to the oracle, and returns them.
 
-    `score_mod` takes the `trained` tensors after its five arguments. Options: `scale`, `block_size`, `use_lse`.
+    `score_mod` takes the `trained` tensors after its five arguments. Options: `scale`, `block_size`, `use_lse`,
+    `sinks` (whose gradient comes last), and `dropout_p` (under the reference's pattern).
     """
+    sinks, dropout_p, factors = options.get("sinks"), options.get("dropout_p", 0.0), None
     scale, batch, heads = options.get("scale"), *q.shape[:2]
     if mask_mod is not None and block_mask is None:
         size = options.get("block_size", 128)
         block_mask = pliant.create_block_mask(mask_mod, batch, heads, q.shape[2], k.shape[2], q.device, size)
-    bound = lambda tables: score_mod and (lambda s, b, h, i, j: score_mod(s, b, h, i, j, *tables))
+    bound = lambda tables: score_mod and (lambda s, b, h, i, j: score_mod(s, b, h, i, j, *tables[: len(trained)]))
+    sinks_in = lambda tables: None if sinks is None else tables[-1]
 
     def ours(q, k, v, *tables):
-        return pliant.flex_attention(q, k, v, bound(tables), block_mask, scale, True, True, backend.options)
+        arguments = q, k, v, bound(tables), block_mask, scale, True, True, backend.options
+        return pliant.flex_attention(*arguments, dropout_p=dropout_p, sinks=sinks_in(tables))
 
     def dense(q, k, v, *tables):
-        return dense_attention(q, k, v, bound(tables), mask_mod if visible is None else visible, scale)
+        seen = mask_mod if visible is None else visible
+        return dense_attention(q, k, v, bound(tables), seen, scale, sinks_in(tables), factors)
 
-    tensors = [q, k, v, *trained]
+    tensors = [q, k, v, *trained, *([] if sinks is None else [sinks])]
     # The ratio of two rounding errors means little over a few elements, so small problems are sampled again.
     is_small = min(x.numel() for x in tensors) < 16 or q.shape[2] * k.shape[2] < 256
     draws = 16 if q.itemsize == 2 and is_small else 1
     grad_lse = backend.randn(*q.shape[:3]) if options.get("use_lse") else None
     seeds = [(backend.randn(*q.shape[:3], v.shape[3]).to(q.dtype), grad_lse) for _ in range(draws)]
+    if dropout_p:
+        factors = dropout_pattern(backend._replace(name="REFERENCE"), dropout_p, *q.shape[:3], k.shape[2]).double() / (
+            1 - dropout_p
+        )
     got = outputs_and_gradients(ours, tensors, seeds)
     exact = outputs_and_gradients(dense, [x.double() for x in tensors], seeds)
     plain = outputs_and_gradients(dense, tensors, seeds) if q.itemsize == 2 else exact
     names = ["out", "lse", "dq", "dk", "dv", *(f"grad of capture {i}" for i in range(len(trained)))]
-    for i, name in enumerate(names):
+    for i, name in enumerate(names if sinks is None else [*names, "grad of sinks"]):
         assert_accurate(name, *(torch.stack([draw[i] for draw in way]) for way in (got, exact, plain)), q.dtype)
     assert [x.dtype for x in got[0][2:]] == [x.dtype for x in tensors]
     return list(got[0])

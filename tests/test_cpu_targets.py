@@ -43,7 +43,8 @@ def check_all_kernels(dtype):
     q, k, v = CPU.inputs(1, 2, 83, 150, width=43, kv_heads=1, dtype=dtype)
     score_mod = lambda s, b, h, i, j, table: 4 * torch.tanh(s / 4) + table[h, (i - j).clamp(-8, 8)]
     mask_mod = lambda b, h, i, j: (i + 60 >= j) & (i != 5)
-    check(CPU, q, k, v[..., :37], score_mod, mask_mod, trained=[CPU.randn(2, 17)], block_size=48, use_lse=True)
+    extras = {"sinks": CPU.randn(2), "dropout_p": 0.25, "use_lse": True}
+    check(CPU, q, k, v[..., :37], score_mod, mask_mod, trained=[CPU.randn(2, 17)], block_size=48, **extras)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")

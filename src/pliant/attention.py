@@ -30,6 +30,8 @@ def flex_attention(
     kernel_options: FlexKernelOptions | None = ...,
     *,
     return_aux: None = ...,
+    dropout_p: float = ...,
+    sinks: Tensor | None = ...,
 ) -> Tensor: ...
 
 
@@ -46,6 +48,8 @@ def flex_attention(
     kernel_options: FlexKernelOptions | None = ...,
     *,
     return_aux: AuxRequest | None = ...,
+    dropout_p: float = ...,
+    sinks: Tensor | None = ...,
 ) -> Any: ...
 
 
@@ -61,6 +65,8 @@ def flex_attention(
     kernel_options: FlexKernelOptions | None = None,
     *,
     return_aux: AuxRequest | None = None,
+    dropout_p: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Any:
     """`softmax(mask(score_mod(query @ key.mT * scale))) @ value`, fused, and differentiable in the mods' tensors too.
 
@@ -73,13 +79,16 @@ def flex_attention(
         scale: `D ** -0.5` by default.
         enable_gqa: lets `Hq` be a multiple of `Hkv`.
         return_lse: the older spelling of `return_aux`, which returns `(output, lse)`.
+        dropout_p: the share of the weights to drop after the softmax, as in `scaled_dot_product_attention`. It applies
+            whenever it is not 0, so pass 0 for evaluation.
+        sinks: `[Hq]`, a logit for each head that joins the softmax's denominator and lse, and carries no value.
 
     Returns:
         The output `[B, Hq, Lq, Dv]`, in the query's dimension order. With `return_aux`, `(output, AuxOutput)`.
     """
     if return_lse and return_aux is not None:
         raise ValueError("Cannot specify both return_lse and return_aux: use return_aux=AuxRequest(lse=True) alone")
-    call = check_call(query, key, value, score_mod, block_mask, scale, enable_gqa, kernel_options)
+    call = check_call(query, key, value, score_mod, block_mask, scale, enable_gqa, kernel_options, dropout_p, sinks)
     wants_max = return_aux is not None and bool(return_aux.max_scores)
     if torch.compiler.is_dynamo_compiling():
         from .torch_ops import dynamo
@@ -103,6 +112,8 @@ def check_call(
     scale: float | None = None,
     enable_gqa: bool = False,
     kernel_options: FlexKernelOptions | None = None,
+    dropout_p: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Call:
     validation.check_types(query, key, value, score_mod)
     q_shape, k_shape = query.shape, key.shape
@@ -111,11 +122,13 @@ def check_call(
     options = validation.checked_options(kernel_options) if kernel_options else {}
     if scale is not None and not isinstance(scale, (float, torch.SymFloat)):
         scale = float(scale)
+    dropout_p = 0.0 if dropout_p == 0.0 else validation.checked_rate(dropout_p)
+    sinks = None if sinks is None else validation.checked_sinks(sinks, query)
     if block_mask is None:
-        return Call(query, key, value, scale, score_mod, None, None, options)
+        return Call(query, key, value, scale, score_mod, None, None, options, dropout_p, sinks)
     validation.check_mask(block_mask, q_shape, k_shape)
     blocks = blocks_of(block_mask, (q_shape[2], k_shape[2]))
     if blocks.tensors[0].device != query.device:
         found = blocks.tensors[0].device
         raise RuntimeError(f"block_mask must be on the query's device, {query.device}, and is on {found}")
-    return Call(query, key, value, scale, score_mod, block_mask.mask_mod, blocks, options)
+    return Call(query, key, value, scale, score_mod, block_mask.mask_mod, blocks, options, dropout_p, sinks)

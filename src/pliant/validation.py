@@ -1,12 +1,14 @@
 """Checks a call's arguments, so that back ends need not."""
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Size, Tensor
 
 from .backends.dispatch import BACKEND_NAMES
+from .backends.problem import score_type
 from .errors import LengthMismatchError
 from .torch_ops.request import check_local
 
@@ -81,6 +83,27 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
     if backend not in BACKEND_NAMES:
         raise ValueError(f"Invalid BACKEND value {backend!r}: choose one of {BACKEND_NAMES}")
     return {name: x for name, x in given.items() if name == "BACKEND" or isinstance(x, int)}
+
+
+def checked_rate(dropout_p: Any) -> float:
+    if not isinstance(dropout_p, (float, torch.SymFloat, Real)):
+        raise TypeError(f"dropout_p must be a number, got {type(dropout_p).__name__}")
+    if not 0 <= float(dropout_p) <= 1:
+        raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
+    return float(dropout_p)
+
+
+def checked_sinks(sinks: Any, query: Tensor) -> Tensor:
+    """In the type of the scores."""
+    if not isinstance(sinks, Tensor) or not sinks.is_floating_point():
+        found = sinks.dtype if isinstance(sinks, Tensor) else type(sinks).__name__
+        raise TypeError(f"sinks must be a floating-point tensor, got {found}")
+    check_local((sinks,))
+    if sinks.shape != (query.shape[1],):
+        raise ValueError(f"sinks must have one logit a query head, shape ({query.shape[1]},); got {tuple(sinks.shape)}")
+    if sinks.device != query.device:
+        raise ValueError(f"sinks must be on the query's device, {query.device}, and is on {sinks.device}")
+    return sinks.to(score_type(query.dtype))
 
 
 def check_mask(mask: Any, q: Size, k: Size) -> None:

@@ -77,9 +77,11 @@ def explain(
     kernel_options: FlexKernelOptions | None = None,
     *,
     return_aux: AuxRequest | None = None,
+    dropout_p: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Explanation:
     """Says what `flex_attention` would do with these arguments, without building or running its kernel."""
-    call = check_call(query, key, value, score_mod, block_mask, scale, enable_gqa, kernel_options)
+    call = check_call(query, key, value, score_mod, block_mask, scale, enable_gqa, kernel_options, dropout_p, sinks)
     try:
         problem = call.compile(return_aux is not None and bool(return_aux.max_scores))
     except UntraceableError as error:

@@ -1,4 +1,4 @@
-"""Makes a request differentiable in its query, key, value and captures, and lets `torch.func` transform it."""
+"""Makes a request differentiable in its inputs, captures and sinks, and lets `torch.func` transform it."""
 
 from typing import Any, NoReturn
 
@@ -15,7 +15,7 @@ _NEEDS_REFERENCE = 'needs an eager call with kernel_options={"BACKEND": "REFEREN
 
 
 def attend(request: Request) -> Outputs:
-    tensors = request[:3] + request.trace.captures
+    tensors = request.tensors
     if is_transforming():
         if in_forward_mode() and request.options.get("BACKEND") == "REFERENCE" and not values_are_unknown():
             return reference.forward(request.problem())  # PyTorch differentiates each of its operations
@@ -37,13 +37,19 @@ class _Shell:
     def __init__(self, request: Request) -> None:
         self.scale, self.trace, self.blocks = request.scale, request.trace._replace(captures=()), request.blocks
         self.wants_max, self.options = request.wants_max, request.options
+        self.dropout, self.has_sinks = request.dropout, request.sinks is not None
 
     def filled(self, planes: Any, query: Tensor, key: Tensor, value: Tensor, *captures: Tensor) -> Request:
-        blocks = self.blocks
+        """From the planes and `Request.tensors`."""
+        blocks, dropout, sinks = self.blocks, self.dropout, None
+        if dropout is not None:
+            captures, dropout = captures[:-1], dropout._replace(seeds=captures[-1])
+        if self.has_sinks:
+            captures, sinks = captures[:-1], captures[-1]
         if blocks is not None and planes is not blocks.tensors[0]:  # a transform has unwrapped them
             blocks = blocks._replace(tensors=(planes,), tiles=None)
         trace = self.trace._replace(captures=captures)
-        return Request(query, key, value, self.scale, trace, blocks, self.wants_max, self.options)
+        return Request(query, key, value, self.scale, trace, blocks, self.wants_max, self.options, dropout, sinks)
 
 
 class _Attention(torch.autograd.Function):
@@ -116,7 +122,10 @@ class _AttentionBackward(torch.autograd.Function):
     @staticmethod
     def forward(shell: _Shell, trained: tuple[int, ...], *tensors: Any) -> tuple[Tensor, ...]:
         out, lse, grad_out, grad_lse, *inputs = tensors
-        return shell.filled(*inputs).backward(Upstream(out, lse.contiguous(), grad_out, grad_lse, trained))
+        request = shell.filled(*inputs)
+        trains_sinks = shell.has_sinks and len(request.trace.captures) in trained  # they follow the captures
+        slots = trained[:-1] if trains_sinks else trained
+        return request.backward(Upstream(out, lse.contiguous(), grad_out, grad_lse, slots, trains_sinks))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:

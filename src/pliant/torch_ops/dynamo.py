@@ -35,8 +35,8 @@ _Kind = tuple[torch.dtype, bool]  # of a mod's argument: its dtype, and whether 
 
 
 def attend(call: Call, wants_max: bool) -> Outputs:
-    query, key, value, scale, score_mod, mask_mod, blocks, options = call
-    arguments = query, key, value, scale, None if blocks is None else blocks[:3], options, wants_max
+    query, key, value, scale, score_mod, mask_mod, blocks, options, dropout_p, sinks = call
+    arguments = query, key, value, scale, None if blocks is None else blocks[:3], options, dropout_p, sinks, wants_max
     # Dynamo drops the backward of an `autograd.Function` whose arguments need no gradient.
     score = score_type(query.dtype), query.requires_grad or key.requires_grad
     out, lse, *rest = _with_mods(_attend, [(score_mod, score), (mask_mod, None)], query, arguments)
@@ -62,8 +62,8 @@ def _as_mod(mod: Any) -> Any:
 
 @torch.compiler.allow_in_graph
 def _attend(score_mod: Any, mask_mod: Any, *arguments: Any) -> tuple[Tensor, ...]:
-    query, key, value, scale, blocks, options, wants_max = arguments
-    call = Call(query, key, value, scale, _as_mod(score_mod), _as_mod(mask_mod), blocks and Blocks(*blocks), options)
+    query, key, value, scale, blocks, *rest, wants_max = arguments
+    call = Call(query, key, value, scale, _as_mod(score_mod), _as_mod(mask_mod), blocks and Blocks(*blocks), *rest)
     return tuple(x for x in call.run(wants_max) if x is not None)[: 2 + wants_max]
 
 

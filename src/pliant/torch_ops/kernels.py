@@ -14,7 +14,7 @@ from ..sparsity.lists import pack
 from ..torch_internals import in_forward_mode
 from .autograd import refuse_forward_mode
 from .masks import planes_of
-from .operators import dimension_order
+from .operators import TRAINS_SINKS, dimension_order
 from .request import Request
 
 
@@ -30,9 +30,11 @@ def attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 def attention_backward(
     out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, trained: Sequence[int], *arguments: Any
 ) -> list[Tensor]:
-    request, upstream = Request.from_arguments(*arguments), Upstream(out, lse, grad_out, grad_lse, tuple(trained))
-    *gradients, captures, _ = dispatch.backward(request.problem(), upstream)
-    return [*map(_as_promised, gradients, request[:3]), *map(_as_promised, captures)]
+    request = Request.from_arguments(*arguments[:TRAINS_SINKS])
+    upstream = Upstream(out, lse, grad_out, grad_lse, tuple(trained), *arguments[TRAINS_SINKS:])
+    *gradients, captures, sinks = dispatch.backward(request.problem(), upstream)
+    others = captures if sinks is None else (*captures, sinks)
+    return [*map(_as_promised, gradients, request[:3]), *map(_as_promised, others)]
 
 
 def build_planes(like: Tensor, extents: Sequence[int], block_size: Any, *program: Any) -> Tensor:

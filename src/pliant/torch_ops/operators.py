@@ -16,10 +16,11 @@ from ..sparsity.tile_map import flat_size
 
 _INPUTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? planes, SymInt[] block_size, "
-    "str program, Tensor[] captures, SymInt[] integers, Tensor[] scalars, float? scale, str settings"
+    "str program, Tensor[] captures, SymInt[] integers, Tensor[] scalars, float? scale, str settings, "
+    "Tensor? sinks=None, Tensor? seeds=None, int keep_below=0, float gain=1.0"
 )
 _UPSTREAM = "Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, int[] trained"
-_CAPTURES = 6  # their place among the inputs
+_CAPTURES, SINKS, TRAINS_SINKS = 6, 11, 15  # places, counted from the query
 
 
 def _define(name: str, schema: str) -> Any:
@@ -33,7 +34,7 @@ def _define(name: str, schema: str) -> Any:
 
 
 attention = _define("attention", f"({_INPUTS}) -> (Tensor, Tensor, Tensor)")
-attention_backward = _define("attention_backward", f"({_UPSTREAM}, {_INPUTS}) -> Tensor[]")
+attention_backward = _define("attention_backward", f"({_UPSTREAM}, {_INPUTS}, bool trains_sinks=False) -> Tensor[]")
 build_planes = _define(
     "build_planes",
     "(Tensor like, SymInt[] extents, SymInt[] block_size, "
@@ -63,8 +64,8 @@ def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tenso
 
 @attention_backward.register_fake
 def _(out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Any, trained: list[int], *inputs: Any) -> list[Tensor]:
-    captures = [inputs[_CAPTURES][slot] for slot in trained]
-    return [_empty_in_order_of(x, x.shape) for x in inputs[:3]] + [x.new_empty(x.shape) for x in captures]
+    others = [inputs[_CAPTURES][slot] for slot in trained] + ([inputs[SINKS]] if any(inputs[TRAINS_SINKS:]) else [])
+    return [_empty_in_order_of(x, x.shape) for x in inputs[:3]] + [x.new_empty(x.shape) for x in others]
 
 
 @build_planes.register_fake
@@ -81,16 +82,20 @@ def _(lists: list[Tensor], extents: Any, block_size: Any) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.constants = inputs[3:_CAPTURES], inputs[_CAPTURES + 1 :]
-    ctx.save_for_backward(*output[:2], *inputs[:3], *inputs[_CAPTURES])
+    ctx.constants = inputs[3:_CAPTURES], inputs[_CAPTURES + 1 : SINKS], inputs[SINKS + 1 :]
+    ctx.save_for_backward(*output[:2], *inputs[:3], inputs[SINKS], *inputs[_CAPTURES])
     ctx.mark_non_differentiable(output[2])
 
 
 def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor, _: Tensor) -> tuple[Any, ...]:
-    (out, lse, query, key, value, *captures), (before, after) = ctx.saved_tensors, ctx.constants
+    (out, lse, query, key, value, sinks, *captures), (before, after, dropout) = ctx.saved_tensors, ctx.constants
     trained = [slot for slot, is_needed in enumerate(ctx.needs_input_grad[_CAPTURES]) if is_needed]
-    grads = attention_backward(out, lse, grad_out, grad_lse, trained, query, key, value, *before, captures, *after)
+    trains_sinks = sinks is not None and ctx.needs_input_grad[SINKS]
+    inputs = query, key, value, *before, captures, *after, sinks, *dropout
+    grads = attention_backward(out, lse, grad_out, grad_lse, trained, *inputs, trains_sinks)
     result = [[None] * len(needed) if isinstance(needed, list) else None for needed in ctx.needs_input_grad]
+    if trains_sinks:
+        result[SINKS] = grads.pop()
     result[:3], by_slot = grads[:3], dict(zip(trained, grads[3:], strict=True))
     result[_CAPTURES] = [by_slot.get(slot) for slot in range(len(captures))]
     return tuple(result)

@@ -4,6 +4,7 @@
 // i + r. So no two threads ever add to one gradient, and one long head keeps them all busy with no copy for each.
 // The chunks have one size on both sides, so that a mask along the diagonal gives every hand the same work in a round.
 // Where the queries are too few for that, the parts are split further, and each split has a copy of their gradient.
+#include "dropout.hpp"
 #include "scores.hpp"
 
 struct Job {
@@ -72,15 +73,17 @@ struct Queries {
 
 // Replaces a tile's scores by their weights, and the gradients of the weights by those of the scores.
 // Both are exactly 0 where a position is hidden and in spare lanes, whatever NaN lies there.
-static void weigh(Real* scores, Real unit, Real* grads, const Queries& queries, int keys, int lanes) {
+template <bool DROPS>
+static void weigh(Real* scores, Real unit, Real* grads, const Real* factors, const Queries& queries, int keys, int lanes) {
   const Exponential exponential(1);
   for (int lane = 0; lane < round_up(lanes, DEPTH_STEP); lane += LANES) {
     const Reals lse = load(queries.lse() + lane), expected = load(queries.expected() + lane);
     for (int at = lane; at < keys * PITCH; at += PITCH) {
       const Reals score = load(scores + at), weight = exponential(score * unit - lse);
       const Truths is_seen = (score != -INFINITE) & (lse != -INFINITE);
-      store(scores + at, is_seen ? weight : Reals{});
-      store(grads + at, is_seen ? weight * (load(grads + at) - expected) : Reals{});
+      const auto dropped = [&](Reals x) { return DROPS ? x * load(factors + at) : x; };
+      store(scores + at, is_seen ? dropped(weight) : Reals{});
+      store(grads + at, is_seen ? weight * (dropped(load(grads + at)) - expected) : Reals{});
     }
   }
 }
@@ -114,6 +117,7 @@ class Differentiator {
       : job(job),
         p(job.problem),
         scorer(p, captures_of(job), arena),
+        dropper(p, arena),
         keys(p.key, p.width, arena),
         values(p.value, p.value_width, arena),
         grads(arena.take(KEYS, PITCH)),
@@ -141,6 +145,7 @@ class Differentiator {
   const Job& job;
   const Problem& p;
   Scorer scorer;
+  Dropper dropper;
   KeyRows keys, values;
   Matrix grads, spare;
   KeySums key_sums, value_sums;
@@ -195,7 +200,8 @@ class Differentiator {
     const Left key_columns = keys.by_positions(tile);
     const Matrix weights = scorer.score(strip, tile, keys.by_features(tile), queries.query_by_features);
     multiply({values.by_features(tile), queries.grad_by_features, grads, words_in(p.value_width), SET}, rows, lanes);
-    weigh(weights.data, p.unit(), grads.data, queries, rows, lanes);
+    const Real* const factors = dropper.draw(strip, tile);
+    (factors ? weigh<true> : weigh<false>)(weights.data, p.unit(), grads.data, factors, queries, rows, lanes);
     for (int head = 0, lane = 0; job.derivative && head < strip.heads; ++head, lane += strip.queries) {
       const Patch patch = patch_of(strip, head, tile);
       job.derivative(captures_of(job), patch, p.scale, scorer.raw[0] + lane, grads[0] + lane, amounts, copy);

@@ -1,4 +1,5 @@
 // The forward pass. A task is one band against one part of the keys.
+#include "dropout.hpp"
 #include "scores.hpp"
 
 struct Job {
@@ -6,6 +7,7 @@ struct Job {
   Problem problem;
   Tensor out;
   Real *lse, *max_scores;  // the latter may be null
+  const Real* sinks;       // null for none
   Real* partials;          // with several parts: the `Softmax` of each strip of each task
 
   Band band(i64 number) const {
@@ -57,17 +59,18 @@ struct Softmax {
     return shift;
   }
 
-  // Replaces a tile's scores by their weights, as words for a sum over the keys.
-  void weigh(Real* scores, int keys, int lanes) const {
+  // Replaces a tile's scores by their weights, as words for a sum over the keys. Dropout's gain comes at the end.
+  template <bool DROPS> void weigh(Real* scores, const Real* factors, int keys, int lanes) const {
     const Matrix tile{scores, PITCH};
     const int rows = round_up(keys, max(DEPTH_STEP, 4));
     fill(tile[keys], (rows - keys) * PITCH, -INFINITE);
     for (int lane = 0; lane < lanes; lane += LANES) {
       const Reals shift = raise(lane, highest_in(tile.from(0, lane), rows));
       Reals sum{};
-      to_words_by_rows(tile.from(0, lane), keys, [&](Reals score) {
+      to_words_by_rows(tile.from(0, lane), keys, [&](Reals score, int row) {
         const Reals weight = exponential(score - shift);
         sum += weight;
+        if constexpr (DROPS) return load(factors + row * PITCH + lane) == 0 ? Reals{} : weight;
         return weight;
       });
       store(total + lane, load(total + lane) + sum);
@@ -95,17 +98,25 @@ struct Softmax {
 INLINE float logarithm(float x) { return __builtin_logf(x); }
 INLINE double logarithm(double x) { return __builtin_log(x); }
 
+// Under a sink far above the peak, the total overflows, and the output is rightly 0.
+static void add_sink(double sink, double peak, Real& total, Real& lse) {
+  if (sink == -INFINITE) return;
+  if (total != 0) total += __builtin_exp(sink - peak);
+  lse = max<double>(lse, sink) + __builtin_log1p(__builtin_exp(-__builtin_fabs(lse - sink)));
+}
+
 static void write_results(const Job& job, const Strip& strip, const Softmax& softmax, Matrix spare) {
-  softmax.normalise(strip.lanes());
-  write_strip(job.out, strip, softmax.weighted, softmax.width, 1, spare);
   for (int head = 0, lane = 0; head < strip.heads; ++head) {
     const i64 first = job.problem.statistic_index(strip, head);
     for (i64 index = first; index < first + strip.queries; ++index, ++lane) {
       const Real peak = softmax.peak[lane] * job.problem.unit(), total = softmax.total[lane];
       job.lse[index] = peak + logarithm(total);
       if (job.max_scores) job.max_scores[index] = total == total ? peak : total;
+      if (job.sinks) add_sink(job.sinks[strip.h + head], peak, softmax.total[lane], job.lse[index]);
     }
   }
+  softmax.normalise(strip.lanes());
+  write_strip(job.out, strip, softmax.weighted, softmax.width, job.problem.gain, spare);
 }
 
 class Attender {
@@ -114,6 +125,7 @@ class Attender {
       : job(job),
         p(job.problem),
         scorer(p, captures_of(job), arena),
+        dropper(p, arena),
         keys(p.key, p.width, arena),
         values(p.value, p.value_width, arena),
         own_states(arena.take(p.strips_per_band * Softmax::rows_for(p), PITCH)),
@@ -138,6 +150,7 @@ class Attender {
   const Job& job;
   const Problem& p;
   Scorer scorer;
+  Dropper dropper;
   KeyRows keys, values;
   Rows query_rows[MAX_STRIPS];
   Matrix own_states, spare, queries[MAX_STRIPS];
@@ -162,7 +175,9 @@ class Attender {
       const Left seen_values = values.by_positions(seen);
       const Matrix weights = scorer.score(strip, seen, keys.by_features(seen), queries[i], next_keys);
       const Softmax state = softmax(i);
-      state.weigh(weights.data, seen.count, strip.lanes());
+      const Real* const factors = dropper.draw(strip, seen);
+      if (factors) state.weigh<true>(weights.data, factors, seen.count, strip.lanes());
+      else state.weigh<false>(weights.data, factors, seen.count, strip.lanes());
       const Product product{seen_values, weights, state.weighted, words_in(seen.count), ADD, next_values};
       multiply(product, p.value_width, strip.lanes());
     }

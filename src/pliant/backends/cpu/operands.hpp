@@ -77,14 +77,17 @@ INLINE Reals to_words(const Reals (&numbers)[PER_WORD]) {
   return bit_cast<Reals>(low >> 16 | (high & 0xffff0000));
 }
 
-// Rewrites one vector's column of a tile as the words of `each(number)`, for a sum over its rows.
+// Rewrites one vector's column of a tile as the words of `each(number, row)`, for a sum over its rows.
 template <class Each> INLINE void to_words_by_rows(Matrix column, int rows, Each each) {
   constexpr int RUN = DEPTH_STEP / PER_WORD;
   for (int word = 0; word < words_in(rows); word += RUN) {
-    const Matrix from = column.from(word * PER_WORD), to = column.from(word);
+    const Matrix to = column.from(word);
     _Pragma("GCC unroll 2") for (int row = 0; row < RUN; ++row) {
       Reals numbers[PER_WORD];
-      UNROLLED for (int i = 0; i < PER_WORD; ++i) numbers[i] = each(load(from[row + i * LANES]));
+      UNROLLED for (int i = 0; i < PER_WORD; ++i) {
+        const int from = word * PER_WORD + row + i * LANES;
+        numbers[i] = each(load(column[from]), from);
+      }
       store(to[row], to_words(numbers));
     }
   }
@@ -95,7 +98,7 @@ inline Matrix pair_rows(Matrix tile, int rows, int lanes) {
   if constexpr (PAIRED) {
     fill<Real>(tile[rows], (round_up(rows, DEPTH_STEP) - rows) * tile.pitch, 0);
     for (int lane = 0; lane < lanes; lane += LANES)
-      to_words_by_rows(tile.from(0, lane), rows, [](Reals x) { return x; });
+      to_words_by_rows(tile.from(0, lane), rows, [](Reals x, int) { return x; });
   }
   return tile;
 }

@@ -10,6 +10,7 @@ from ...compiler.graph import Axis
 from ...compiler.render_c import pack_captures
 from ...runtime import threads
 from ..problem import Gradients, Outputs, Problem, Upstream, empty_in_order_of, score_type
+from ..sinks import expected_gradients, gradient_of_sinks
 from . import sources
 from .plan import PITCH, Plan, Shape, backward_plan, forward_plan, padded, useful_threads
 
@@ -28,7 +29,7 @@ def forward(problem: Problem) -> Outputs:
     partials = lse.new_empty(states, 2 + padded(shape.value_width), PITCH) if plan.parts > 1 else None
     arguments = (
         _pack_problem(problem, shape, plan)
-        + _words(*_tensor(out), *map(_address, (lse, max_scores, partials)))
+        + _words(*_tensor(out), *map(_address, (lse, max_scores, problem.sinks, partials)))
         + pack_captures(problem.mods.captures, problem.mods.parameters)
     )
     attend, merge = sources.forward_pass(query.dtype)
@@ -66,7 +67,10 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     if splits > 1:
         threads.run(merge, shape.batch * shape.kv_heads * plan.strips, _words(rounds) + arguments, team)
     totals = (x.sum(0) if len(x) > 1 else x[0] for x in capture_sums)
-    return Gradients(*grads, tuple(x.to(like.dtype) for x, like in zip(totals, captures, strict=True)))
+    gradients = Gradients(*grads, tuple(x.to(like.dtype) for x, like in zip(totals, captures, strict=True)))
+    if problem.sinks is None or not upstream.trains_sinks:
+        return gradients
+    return gradients._replace(sinks=gradient_of_sinks(problem.sinks, upstream.lse, expected_gradients(upstream)))
 
 
 def _spans(shape: Shape, shares_keys: bool, trained: tuple[sources.Trained, ...]) -> tuple[int, int]:
@@ -112,7 +116,8 @@ def _pack_problem(problem: Problem, shape: Shape, plan: Plan) -> bytes:
         mask = [address, *(step // 2 for step in steps), *tiles.block_size, sources.mask_function(program)]
     tensors = *_tensor(problem.query), *_tensor(problem.key), *_tensor(problem.value)
     score = sources.score_function(program, 2**-64 < problem.scale < 2**64)
-    return struct.pack("22qd13q", *tensors, *shape, problem.scale, *mask, score, *plan)
+    seeds, *rate = problem.dropout or (None, 0, 1.0)
+    return struct.pack("22qd15qd", *tensors, *shape, problem.scale, *mask, score, *plan, _address(seeds), *rate)
 
 
 def _tensor(x: Tensor) -> tuple[int, ...]:

@@ -37,6 +37,8 @@ struct Span {
   INLINE int end() const { return first + count; }
 };
 
+struct Seed { u32 key, salt; };
+
 struct Problem {
   Tensor query, key, value;
   i64 batch, kv_heads, group, q_len, kv_len, width, value_width;
@@ -45,6 +47,9 @@ struct Problem {
   MaskMod* mask;
   ScoreMod* score;  // null for none
   i64 heads_per_strip, strips, strips_per_band, bands, parts;  // see plan.py
+  const Seed* seeds;                                           // null without dropout
+  i64 keep_below;
+  double gain;
 
   // Without a score mod the scale is positive, and a tile keeps `q . k`: the exponential takes the scale for nothing.
   INLINE Real unit() const { return score ? 1 : scale; }

@@ -9,7 +9,9 @@ from ...compiler.derivative import Scatter, differentiate
 from ...compiler.program import Program
 from ...compiler.render_torch import Evaluator
 from ..problem import Gradients, Outputs, Problem, Upstream
-from .softmax import attend, hide
+from ..sinks import expected_gradients, gradient_of_sinks
+from .dropout import factors
+from .softmax import Weighing, attend, hide
 from .tiling import Tile, Tiling
 
 
@@ -23,7 +25,7 @@ def forward(problem: Problem) -> Outputs:
     def modify(scores: Tensor, tile: Tile) -> Tensor:
         return _modified(mods.evaluator(tiling.device, tile.inputs(scores)), mods.program, tile)
 
-    outputs = attend(tiling, problem.query, problem.key, problem.value, problem.scale, modify)
+    outputs = attend(tiling, *problem[:3], Weighing(problem.scale, modify, problem.dropout, problem.sinks))
     return outputs if problem.wants_max else outputs._replace(max_scores=None)
 
 
@@ -34,7 +36,7 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
             sums.add_rows(rows)
     grad_query, grad_key, grad_value = (total.to(problem.query.dtype) for total in (sums.query, sums.key, sums.value))
     captures = tuple(total.to(problem.mods.captures[slot].dtype) for slot, total in sums.captures.items())
-    return Gradients(grad_query, grad_key, grad_value, captures)
+    return Gradients(grad_query, grad_key, grad_value, captures, sums.sinks)
 
 
 class _Sums:
@@ -52,15 +54,16 @@ class _Sums:
             )
             for slot in upstream.trained
         }
+        self.sinks = self.query.new_zeros(self.tiling.heads) if upstream.trains_sinks else None
 
     def add_rows(self, rows: slice) -> None:
         upstream, dtype = self.upstream, self.tiling.dtype
         grad_out, lse = upstream.grad_out[:, :, rows].to(dtype), upstream.lse[:, :, rows, None]
-        expected = (grad_out * upstream.out[:, :, rows]).sum(-1, keepdim=True)
-        if upstream.grad_lse is not None:
-            expected = expected - upstream.grad_lse[:, :, rows, None]
+        expected = expected_gradients(upstream, rows)
+        if self.sinks is not None and self.problem.sinks is not None:
+            self.sinks += gradient_of_sinks(self.problem.sinks, lse[..., 0], expected)
         for tile in self.tiling.tiles_of(rows):
-            self._add_tile(rows, tile, grad_out, lse.masked_fill(lse.isneginf(), math.inf), expected)
+            self._add_tile(rows, tile, grad_out, lse.masked_fill(lse.isneginf(), math.inf), expected[..., None])
 
     def _add_tile(self, rows: slice, tile: Tile, grad_out: Tensor, lse: Tensor, expected: Tensor) -> None:
         problem, tiling = self.problem, self.tiling
@@ -69,12 +72,16 @@ class _Sums:
         scores = _modified(evaluate, problem.mods.program, tile)
         seen = ~scores.isneginf()  # elsewhere a mod's derivative may be anything, NaN too
         weights = torch.where(seen, (scores - lse).exp(), 0)
-        evaluate.inputs["grad"] = grad = weights * (tiling.product(grad_out, value.mT) - expected)
+        kept, grad_weights = weights, tiling.product(grad_out, value.mT)
+        if problem.dropout is not None:
+            factor = factors(problem.dropout, tile, tiling.dtype)
+            kept, grad_weights = weights * factor, grad_weights * factor
+        evaluate.inputs["grad"] = grad = weights * (grad_weights - expected)
         grad_raw = torch.where(seen, evaluate(self.derivative.score) * problem.scale, 0).expand_as(grad)
 
         self.query[:, :, rows] += tiling.product(grad_raw, key)
         self.key[:, :, tile.keys] += (tiling.grouped(grad_raw).mT @ tiling.grouped(query)).sum_to_size(key.shape)
-        by_value = tiling.grouped(weights.expand_as(grad)).mT @ tiling.grouped(grad_out)
+        by_value = tiling.grouped(kept.expand_as(grad)).mT @ tiling.grouped(grad_out)
         self.value[:, :, tile.keys] += by_value.sum_to_size(value.shape)
         for scatter in self.derivative.scatters:
             self._scatter(scatter, evaluate, torch.where(seen, evaluate(scatter.amount), 0).expand_as(grad))

@@ -2,14 +2,25 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..problem import Outputs, empty_in_order_of
+from ..problem import Dropout, Outputs, empty_in_order_of
+from .dropout import factors
 from .tiling import Tile, Tiling
 
 Modify = Callable[[Tensor, Tile], Tensor]  # from a tile's scaled scores to its final ones, `-inf` where hidden
+
+
+class Weighing(NamedTuple):
+    """All that lies between the products of queries and keys, and the weights of the values."""
+
+    scale: float
+    modify: Modify
+    dropout: Dropout | None
+    sinks: Tensor | None
 
 
 def hide(scores: Tensor, visible: Tensor, poisoned: Tensor, tile: Tile) -> Tensor:
@@ -18,19 +29,20 @@ def hide(scores: Tensor, visible: Tensor, poisoned: Tensor, tile: Tile) -> Tenso
     return torch.where(tile.broken | (tile.partial & poisoned), math.nan, scores)
 
 
-def attend(tiling: Tiling, query: Tensor, key: Tensor, value: Tensor, scale: float, modify: Modify) -> Outputs:
+def attend(tiling: Tiling, query: Tensor, key: Tensor, value: Tensor, weighing: Weighing) -> Outputs:
     out = empty_in_order_of(query, value.shape[-1])
     lse, peak = (query.new_empty(query.shape[:3], dtype=tiling.dtype) for _ in range(2))
     with torch.autocast(tiling.device.type, enabled=False):
         for rows in tiling.rows():
-            results = _attend_rows(tiling, rows, query[:, :, rows], key, value, scale, modify)
+            results = _attend_rows(tiling, rows, query[:, :, rows], key, value, weighing)
             out[:, :, rows], lse[:, :, rows], peak[:, :, rows] = results
     return Outputs(out, lse, peak)
 
 
 def _attend_rows(
-    tiling: Tiling, rows: slice, query: Tensor, key: Tensor, value: Tensor, scale: float, modify: Modify
+    tiling: Tiling, rows: slice, query: Tensor, key: Tensor, value: Tensor, weighing: Weighing
 ) -> tuple[Tensor, Tensor, Tensor]:
+    scale, modify, dropout, sinks = weighing
     peak = query.new_full((*query.shape[:3], 1), -math.inf, dtype=tiling.dtype)
     total, weighted = torch.zeros_like(peak), peak.new_zeros((*query.shape[:3], value.shape[-1]))
     for tile in tiling.tiles_of(rows):
@@ -40,7 +52,14 @@ def _attend_rows(
         shift = peak.masked_fill(peak.isneginf(), 0)
         weights, shrink = (scores - shift).exp(), (old_peak - shift).exp()
         total = total * shrink + weights.sum(-1, keepdim=True)
+        if dropout is not None:
+            weights = weights * factors(dropout, tile, tiling.dtype)
         weighted = weighted * shrink + tiling.product(weights, value[:, :, tile.keys])
-    sees_nothing = peak.isneginf()
-    total = total.masked_fill(sees_nothing, 1)
-    return (weighted / total).masked_fill(sees_nothing, 0), (peak + total.log())[..., 0], peak[..., 0]
+    top = peak
+    if sinks is not None:
+        top = torch.maximum(peak, sinks.detach()[:, None, None])
+        shift = top.masked_fill(top.isneginf(), 0)
+        shrink = (peak - shift).exp()
+        total, weighted = total * shrink + (sinks[:, None, None] - shift).exp(), weighted * shrink
+    total = total.masked_fill(top.isneginf(), 1)
+    return (weighted / total).masked_fill(peak.isneginf(), 0), (top + total.log())[..., 0], peak[..., 0]

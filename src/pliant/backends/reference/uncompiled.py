@@ -6,8 +6,8 @@ from torch import Tensor
 from ...compiler.dense import DenseMod
 from ...compiler.tracer import Mod
 from ...sparsity.tile_map import TileMap
-from ..problem import Outputs
-from .softmax import attend, hide
+from ..problem import Dropout, Outputs
+from .softmax import Weighing, attend, hide
 from .tiling import Tile, Tiling
 
 
@@ -19,6 +19,8 @@ def attend_uncompiled(
     score_mod: Mod | None,
     mask_mod: Mod | None,
     tiles: TileMap | None,
+    dropout: Dropout | None,
+    sinks: Tensor | None,
 ) -> Outputs:
     tiling = Tiling(query, key, tiles)
     extents = tiling.batch, tiling.heads, tiling.q_len, tiling.kv_len
@@ -32,4 +34,4 @@ def attend_uncompiled(
             scores = score.score(torch.where(seen, scores, 0), tile.positions, seen)
         return hide(scores, visible, poisoned, tile)
 
-    return attend(tiling, query, key, value, scale, modify)
+    return attend(tiling, query, key, value, Weighing(scale, modify, dropout, sinks))
