@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from conftest import NEEDS_GPU
-from oracle import assert_accurate, dense_attention, grid, outputs_and_gradients
+from oracle import assert_accurate, dense_attention, grid, outputs_and_gradients, same_draws
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.parallel import DistributedDataParallel
@@ -56,20 +56,27 @@ def randn(*shapes, dtype=torch.float64, device="cpu"):
     return [torch.randn(shape, dtype=torch.float64).to(device, dtype) for shape in shapes]
 
 
-def compare(mask, tensors, score_mod=None, *, options=REFERENCE, visible=None, scale=None):
-    """`tensors` are the whole query, key and value, and then the trained tables that `score_mod` takes."""
+def compare(mask, tensors, score_mod=None, *, options=REFERENCE, visible=None, scale=None, has_sinks=False, **dropout):
+    """`tensors` are the whole query, key and value, and then the trained tables that `score_mod` takes.
+
+    The last of them may be the sinks. `dropout` is `dropout_p`, and the pattern `kept` that the next call will draw.
+    """
     parallel, (q, _, v, *tables) = ContextParallel(mask), tensors
-    bound = lambda tables: score_mod and (lambda *position: score_mod(*position, *tables))
+    bound = lambda tables: score_mod and (lambda *position: score_mod(*position, *tables[: len(tables) - has_sinks]))
+    sinks_in = lambda tables: tables[-1] if has_sinks else None
+    rate = dropout.get("dropout_p", 0.0)
+    factors = dropout["kept"] / (1 - rate) if rate else None
     shards = lambda tensors: [parallel.shard(x, 2) for x in tensors]
 
     def ours(q, k, v, *tables):
         settings = {"scale": scale, "enable_gqa": True, "kernel_options": options, "return_aux": BOTH}
-        out, aux = parallel.flex_attention(q, k, v, bound(tables), **settings)
+        out, aux = parallel.flex_attention(q, k, v, bound(tables), **settings, dropout_p=rate, sinks=sinks_in(tables))
         maxima.append(aux.max_scores)
         return out, aux.lse
 
     def dense(q, k, v, *tables):
-        out, lse, max_scores = dense_attention(q, k, v, bound(tables), visible or mask.mask_mod, scale)
+        seen = visible or mask.mask_mod
+        out, lse, max_scores = dense_attention(q, k, v, bound(tables), seen, scale, sinks_in(tables), factors)
         maxima.append(parallel.shard(max_scores.detach(), 2))
         return out, lse
 
@@ -77,7 +84,8 @@ def compare(mask, tensors, score_mod=None, *, options=REFERENCE, visible=None, s
         results = outputs_and_gradients(dense, tensors, [seeds])[0]
         return [*shards(results[:5]), *results[5:], maxima.pop()]
 
-    maxima, seeds = [], randn((*q.shape[:3], v.shape[3]), q.shape[:3], dtype=q.dtype, device=q.device)
+    with same_draws("cpu"):
+        maxima, seeds = [], randn((*q.shape[:3], v.shape[3]), q.shape[:3], dtype=q.dtype, device=q.device)
     got = [*outputs_and_gradients(ours, [*shards(tensors[:3]), *tables], [shards(seeds)])[0], maxima.pop()]
     for gradient in got[5:-1]:
         dist.all_reduce(gradient)
@@ -144,6 +152,29 @@ def check_uncompiled_mod():
         parallel.flex_attention(x, x, x, lambda s, b, h, i, j: torch.lgamma(2 + s * s)).sum().backward()
     positions = parallel.shard(torch.arange(32), 0)
     assert torch.equal(x.grad[0, 0].any(1), (positions < 8) | (positions > 20))
+
+
+def check_sinks():
+    """Each counts once, on rows that see nothing and on ranks that have no tokens too."""
+    for mask_mod, length in (lambda b, h, i, j: (i % 5 > 0) & (i >= j), 90), (causal, 11):
+        tensors = randn(*[(2, 3, length, 8)] * 3, (3,))
+        tensors[3][0] = -torch.inf
+        compare(torch_mask(mask_mod, length), tensors, has_sinks=True)
+
+
+def check_dropout():
+    """With one-hot values the output is the weights, which shows the pattern. All the ranks have one seed."""
+    mask, (q, k, v, sinks) = torch_mask(lambda b, h, i, j: i >= 0, 128), randn(*[(1, 2, 128, 8)] * 3, (2,))
+    parallel, one_hot = ContextParallel(mask), torch.eye(128, dtype=torch.float64).expand(1, 2, -1, -1)
+    for score_mod in None, lambda s, *_: torch.lgamma(2 + s * s):
+        with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+            with same_draws("cpu"):
+                weights = parallel.flex_attention(*(parallel.shard(x, 2) for x in (q, k, one_hot)), dropout_p=0.5)
+            kept = parallel.unshard(weights, 2) != 0
+            compare(mask, [q, k, v, sinks], score_mod, has_sinks=True, dropout_p=0.5, kept=kept)
+        assert abs(kept.double().mean() - 0.5) < 0.02
+        squares = kept.view(2, 16, 8, 16, 8).transpose(2, 3).reshape(-1, 64)
+        assert len(squares.unique(dim=0)) == len(squares), "some rank or stage repeats another's pattern"
 
 
 def check_manners():
@@ -321,7 +352,7 @@ def run_ranks(ranks, folder, *checks, backend="gloo"):
 def test_ranks_match_one_process(ranks, tmp_path):
     results = check_masks, check_half_precision, check_hand_made_lists, check_uncompiled_mod, check_kernels
     conduct = check_shards, check_transfers, check_overlap_and_memory, check_training, check_disagreements
-    run_ranks(ranks, tmp_path, *results, check_manners, *conduct)
+    run_ranks(ranks, tmp_path, *results, check_sinks, check_dropout, check_manners, *conduct)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
-from conftest import NEEDS_GPU
+from conftest import NEEDS_GPU, Backend
+from oracle import dropout_pattern
 
 import pliant
 
@@ -121,7 +122,11 @@ def test_a_callers_own_dense_mask():
         assert_close(ours(tokens, attention_mask=mask).logits, eager(tokens, attention_mask=additive).logits)
 
 
-def test_dropout_is_refused_and_not_ignored():
-    model, _ = twins("llama", attention_dropout=0.1)
-    with pytest.raises(NotImplementedError, match="no attention dropout"):
-        model.train()(**left_padded())
+def test_dropout_in_training_alone():
+    """The eager model is given pliant's pattern in place of its own."""
+    (ours, eager), inputs = twins("llama", attention_dropout=0.25, num_hidden_layers=1), left_padded()
+    is_token = inputs["attention_mask"].bool()
+    assert_close(*(model.eval()(**inputs).logits[is_token] for model in (ours, eager)))
+    kept = dropout_pattern(Backend("CPU", "cpu", (torch.float32,)), 0.25, 2, 4, LENGTH, LENGTH)
+    with mock.patch("torch.nn.functional.dropout", lambda weights, p, training: weights * kept / (1 - p)):
+        assert_same_training((ours, eager), inputs, is_token)

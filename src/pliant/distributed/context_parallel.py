@@ -85,16 +85,19 @@ class ContextParallel:
         enable_gqa: bool = False,
         kernel_options: FlexKernelOptions | None = None,
         return_aux: AuxRequest | None = None,
+        dropout_p: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Any:
         """`pliant.flex_attention` under the mask, from this rank's shards to its shard of the result.
 
-        Mods see global positions. A capture gets the gradient that comes through this rank's queries, so it is
-        reduced across ranks like that of any other parameter. Every rank must run the backward pass, if one does.
+        Mods see global positions. A capture gets the gradient that comes through this rank's queries, and so do the
+        sinks, so they are reduced across ranks like any other parameter. Every rank must run the backward pass, if one
+        does. Ranks drop independently, even if their generators are in one state.
         """
         wants_max = return_aux is not None and bool(return_aux.max_scores)
         with together(self._group, self._device) as facts:
-            call = self._checked(check_call(query, key, value, score_mod, None, scale, enable_gqa, kernel_options))
-            attention = Attention(call, self._lengths, self._share, self._group, wants_max)
+            call = check_call(query, key, value, score_mod, None, scale, enable_gqa, kernel_options, dropout_p, sinks)
+            attention = Attention(self._checked(call), self._lengths, self._share, self._group, wants_max)
             facts.update(self._facts | _facts_of(attention))
         with together(self._group, self._device):
             out, lse, max_scores = attention.run()

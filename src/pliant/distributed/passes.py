@@ -2,6 +2,8 @@
 
 The backward pass fetches the keys again, so none are kept in between. Given the output and lse of the whole row, a
 back end's gradients for some of its keys are exact terms of the whole gradient, so nothing is computed twice.
+
+Sinks join once, after the stages have merged. Dropout counts a stage's own positions, so each stage has its own seeds.
 """
 
 import contextlib
@@ -13,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..backends.problem import Outputs, Upstream, empty_in_order_of, score_type
+from ..backends.problem import Dropout, Outputs, Upstream, empty_in_order_of, score_type
 from ..compiler.tracer import Mod
 from ..errors import UntraceableError
 from ..serving.merging import merge
@@ -44,7 +46,8 @@ class Attention:
     """
 
     def __init__(self, call: Call, lengths: tuple[int, int], share: Share, group: dist.ProcessGroup, wants_max: bool):
-        self.call, self.lengths, self.share, self.group, self.wants_max = call, lengths, share, group, wants_max
+        self.call, self.sinks = call._replace(sinks=None), call.sinks
+        self.lengths, self.share, self.group, self.wants_max = lengths, share, group, wants_max
         self.request: Request | None = None
         self.stand_ins = share.query_positions.new_zeros(1), share.key_positions.new_zeros(1)
         with contextlib.suppress(UntraceableError):
@@ -57,10 +60,20 @@ class Attention:
     def run(self) -> Outputs:
         query, rows = self.call.query, as_rows(self.call.key, self.call.value)
         if self.request is None:
-            return self._run_uncompiled(query, rows)
-        slots = [slot for table in self.stand_ins for slot, x in enumerate(self.captures) if x is table]
-        stages = _Stages(self.request, slots, self.share, self.group)
-        return Outputs(*_StagedAttention.apply(stages, query, rows, *self.captures))
+            total = self._run_uncompiled(query, rows)
+        else:
+            slots = [slot for table in self.stand_ins for slot, x in enumerate(self.captures) if x is table]
+            stages = _Stages(self.request, slots, self._draw(), self.share, self.group)
+            total = Outputs(*_StagedAttention.apply(stages, query, rows, *self.captures))
+        return total if self.sinks is None else _with_sinks(total, self.sinks)
+
+    def _draw(self) -> list[Dropout | None]:
+        """For each stage. Ranks often share a seed, so each flips other bits of what it draws."""
+        count = len(self.share.stages)
+        if not self.call.dropout_p:
+            return [None] * count
+        dropout, first = self.call.draw(), self.group.rank() * count
+        return [dropout._replace(seeds=dropout.seeds ^ number) for number in range(first, first + count)]
 
     def _located(self, tables: tuple[Tensor, Tensor]) -> Call:
         mods = self.call.score_mod, self.call.mask_mod
@@ -73,21 +86,29 @@ class Attention:
         total = _of_no_keys(query, rows, self.wants_max)
         # A rank whose queries see nothing must still take part in the backward pass.
         total = total._replace(out=total.out + query[:0].sum() + fetched[0][:0].sum())
-        for stage, stage_rows in zip(self.share.stages, fetched, strict=True):
+        for stage, dropout, stage_rows in zip(self.share.stages, self._draw(), fetched, strict=True):
             if len(stage_rows):
                 call = self._located((self.share.query_positions, stage.key_positions))
                 key, value = from_rows(stage_rows, query.shape[3])
-                total = _merged(total, call._replace(key=key, value=value, blocks=stage.blocks).run(self.wants_max))
+                call = call._replace(key=key, value=value, blocks=stage.blocks)
+                total = _merged(total, call.run(self.wants_max, dropout))
         return total._replace(out=total.out.to(query.dtype))
 
 
 class _Stages:
     """Both passes of a traced call. It keeps no tensor that autograd tracks, so that checkpointing can free those."""
 
-    def __init__(self, request: Request, table_slots: list[int], share: Share, group: dist.ProcessGroup) -> None:
+    def __init__(
+        self,
+        request: Request,
+        table_slots: list[int],
+        dropouts: list[Dropout | None],
+        share: Share,
+        group: dist.ProcessGroup,
+    ) -> None:
         nothing, trace = torch.empty(0), request.trace._replace(captures=())
         self.shell = request._replace(query=nothing, key=nothing, value=nothing, trace=trace)
-        self.table_slots, self.share, self.group = table_slots, share, group
+        self.table_slots, self.dropouts, self.share, self.group = table_slots, dropouts, share, group
 
     def forward(self, query: Tensor, rows: Tensor, captures: list[Tensor]) -> Outputs:
         fetched, total = fetch(rows, self.share.routes, self.group), None
@@ -122,13 +143,15 @@ class _Stages:
         return [grad_query, grad_rows, *grad_captures]
 
     def _requests(self, query: Tensor, fetched: Iterator[Tensor], captures: list[Tensor]) -> Iterator[Request]:
-        return map(functools.partial(self._request, query, captures), self.share.stages, fetched)
+        return map(functools.partial(self._request, query, captures), self.share.stages, self.dropouts, fetched)
 
-    def _request(self, query: Tensor, captures: list[Tensor], stage: Stage, rows: Tensor) -> Request:
+    def _request(
+        self, query: Tensor, captures: list[Tensor], stage: Stage, dropout: Dropout | None, rows: Tensor
+    ) -> Request:
         tables = dict(zip(self.table_slots, (self.share.query_positions, stage.key_positions), strict=True))
         trace = self.shell.trace._replace(captures=tuple(tables.get(slot, x) for slot, x in enumerate(captures)))
         key, value = from_rows(rows, query.shape[3])
-        return self.shell._replace(query=query, key=key, value=value, trace=trace, blocks=stage.blocks)
+        return self.shell._replace(query=query, key=key, value=value, trace=trace, blocks=stage.blocks, dropout=dropout)
 
 
 class _StagedAttention(torch.autograd.Function):
@@ -155,6 +178,13 @@ def _of_no_keys(query: Tensor, rows: Tensor, wants_max: bool) -> Outputs:
     lse = query.new_full(query.shape[:3], -torch.inf, dtype=score_type(query.dtype))
     out = empty_in_order_of(query, rows.shape[3] - query.shape[3]).zero_()
     return Outputs(out, lse, lse.clone() if wants_max else None)
+
+
+def _with_sinks(total: Outputs, sinks: Tensor) -> Outputs:
+    """A sink is one more key, whose value is zero."""
+    out, lse = total[:2]
+    out, lse = merge([out, out.new_zeros(()).expand_as(out)], [lse, sinks[:, None].expand_as(lse)])
+    return Outputs(out, lse, total.max_scores)
 
 
 def _merged(a: Outputs, b: Outputs) -> Outputs:

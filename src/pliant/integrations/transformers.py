@@ -99,7 +99,7 @@ def _attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """The output as `[B, Lq, H, Dv]`, and None for the weights, which never exist."""
-    _check_supported(module, dropout, others)
+    _check_supported(module, others)
     if query.shape[0] < key.shape[0]:  # learned queries
         query = query.expand(key.shape[0], -1, -1, -1)
     (batch, heads, q_len, _), kv_len = query.shape, key.shape[2]
@@ -109,19 +109,12 @@ def _attend(
         biases += additive
     elif attention_mask is None and (getattr(module, "is_causal", False) if is_causal is None else is_causal):
         attention_mask = create_block_mask(masks.causal_lower_right(q_len, kv_len), 1, 1, q_len, kv_len, query.device)
-    score_mod = _score_mod(softcap, biases)
-    out, lse = flex_attention(query, key, value, score_mod, attention_mask, scaling, True, True, kernel_options)
-    if s_aux is not None:  # a sink is one more score in each row's softmax, with no value
-        out = (out * torch.sigmoid(lse - s_aux.view(-1, 1)).unsqueeze(-1)).to(out.dtype)
+    arguments = query, key, value, _score_mod(softcap, biases), attention_mask, scaling
+    out = flex_attention(*arguments, enable_gqa=True, kernel_options=kernel_options, dropout_p=dropout, sinks=s_aux)
     return out.transpose(1, 2).contiguous(), None
 
 
-def _check_supported(module: torch.nn.Module, dropout: float, others: dict[str, Any]) -> None:
-    if dropout:
-        raise NotImplementedError(
-            f"pliant has no attention dropout, and {type(module).__name__} asks for {dropout}. Set it to 0 in the "
-            "model's configuration, or call `model.eval()`."
-        )
+def _check_supported(module: torch.nn.Module, others: dict[str, Any]) -> None:
     for name in _UNSUPPORTED:
         if others.get(name) is not None:
             raise NotImplementedError(f"pliant does not take the `{name}` that {type(module).__name__} passes")
