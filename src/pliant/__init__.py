@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from . import errors
 from .sparsity import restore_mask as _restore_mask
 from .torch_ops import operators as _operators  # noqa: F401  (exported programs name them)
 
@@ -27,6 +28,7 @@ __all__ = [
     "create_block_mask",
     "create_mask",
     "distributed",
+    "errors",
     "explain",
     "flex_attention",
     "integrations",

@@ -3,6 +3,8 @@
 import os
 import warnings
 
+__all__ = ["BackendError", "FallbackWarning", "LengthMismatchError", "ModError"]
+
 _already_said: set[str] = set()
 
 
