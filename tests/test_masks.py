@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.attention.flex_attention as theirs
+from conftest import NEEDS_GPU
 from oracle import check, grid
 from torch.nn.attention.experimental._paged_attention import PagedAttention
 
@@ -22,6 +23,7 @@ def hard_mods(device):
     spoiled = times.index_fill(0, torch.tensor([17, 200], device=device), math.nan)
     spoiled[90] = math.inf
     coarse, small = times.bfloat16(), torch.arange(300, device=device).to(torch.int8)
+    precise = spoiled.double()
     offset, starts = torch.tensor(37, device=device), torch.tensor([0, -90], device=device)
     rules = torch.rand(300, 2, 300, device=device) < 0.002
     return {
@@ -45,6 +47,9 @@ def hard_mods(device):
         "negative divisors": lambda b, h, q, k: ((q - k) // -70 == 1) | ((k - q) % -200 > -40),
         "truncation": lambda b, h, q, k: torch.div(q - k, 64, rounding_mode="trunc") == torch.fmod(k - q, 128) // 100,
         "dilated": lambda b, h, q, k: ((q - k) % 100 < 50) ^ (k > 250),
+        "terms of every type": lambda b, h, q, k: (
+            ((q > 90 * h) & (k < 250 - 70 * b) & (precise[q] - precise[k] < 30 + b)) | (q.int() + b + h < k.int() - 200)
+        ),
         "bits": lambda b, h, q, k: (q ^ k) < 64,
         "selection": lambda b, h, q, k: torch.where(q < 100, k < 100, torch.minimum(q, k + 70) == q),
     }
@@ -97,6 +102,15 @@ def test_a_long_mask_is_small(device):
     first, last = ids[::256], ids[255::256]
     assert torch.equal(mask.to_dense()[0, 0].bool(), (first[:, None] <= last) & (first <= last[:, None]))
     assert mask._planes.nbytes == 2 * (length // 256) ** 2 // 8
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_GPU)])
+def test_building_needs_little_more_memory_than_the_mask(device):
+    ids = torch.arange(2**20, device=device) // 5000
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    mask = pliant.create_block_mask(lambda b, h, q, k: (q >= k) & (ids[q] == ids[k]), None, None, 2**20, 2**20, device)
+    assert torch.cuda.max_memory_allocated() - before < 1.25 * mask._planes.nbytes
 
 
 def test_combinators(device):

@@ -45,10 +45,12 @@ def render_captures(layouts: Sequence[Layout], parameter_types: Sequence[torch.d
     return "struct Captures {\n" + "".join(f"  {field}\n" for field in fields or ["i64 unused;"]) + "};\n"
 
 
-def pack_captures(captures: Sequence[Tensor], parameters: Sequence[Number]) -> bytes:
+def pack_captures(captures: Sequence[Tensor], parameters: Sequence[Number], others: Sequence[int] = ()) -> bytes:
+    """`others` are the words of further captures, which have no tensors."""
     words: list[int] = []
     for capture in captures:
         words += (capture.data_ptr(), *capture.shape, *capture.stride())
+    words += others
     kinds = "".join(["d" if type(value) is float else "q" for value in parameters])
     return struct.pack(f"{len(words)}q{kinds}", *words, *parameters) or bytes(8)
 

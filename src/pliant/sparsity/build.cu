@@ -1,10 +1,11 @@
 // Classifies the blocks of a mask from its mod. Runs on any NVIDIA GPU.
 #include "mod_support.cuh"
-#include "mask.h"  // generated: Captures, visible, poisoned, ever, always
+#include "mask.h"   // generated: Captures, visible, poisoned, ever, always
+#include "terms.h"  // generated: for_each_term
 
 struct Geometry {
   uint2* planes;
-  i64 words_in_all;
+  i64 slices;
   int heads, rows, columns, words, q_len, kv_len, q_size, kv_size;
 };
 
@@ -12,6 +13,34 @@ struct Span { int first, last; };
 
 MOD_FUNCTION Span span_of(int block, int size, int length) {
   return {block * size, block * size + min(size, length - block * size) - 1};
+}
+
+// A warp finds the least and the greatest value of every term in one block, of the queries or else of the keys.
+// NaN wins both, and so leaves the block's pairs undecided.
+extern "C" __global__ void summarise(const __grid_constant__ Geometry g, const __grid_constant__ Captures captures) {
+  const i64 warp = warp_in_grid(), blocks = i64(g.rows) + g.columns, slice = warp / blocks, place = warp % blocks;
+  if (slice >= g.slices) return;
+  const bool of_queries = place < g.rows;
+  const int lane = threadIdx.x % 32, b = slice / g.heads, h = slice % g.heads;
+  const int block = of_queries ? place : place - g.rows;
+  const Span span = of_queries ? span_of(block, g.q_size, g.q_len) : span_of(block, g.kv_size, g.kv_len);
+
+  for_each_term(captures, b, h, [&](bool reads_query, auto term, auto* lows, auto* highs, const i64* strides) {
+    const bool is_shared = (b && !strides[0]) || (h && !strides[1]);  // with a slice that another warp has
+    if (reads_query != of_queries || is_shared) return;
+    auto low = term(span.last), high = low;
+#pragma unroll 1
+    for (int i = lane; i < span.last - span.first; i += 32) {
+      const auto value = term(span.first + i);
+      low = minimum(low, value), high = maximum(high, value);
+    }
+    for (int across = 16; across; across /= 2) {
+      low = minimum<decltype(low)>(low, __shfl_xor_sync(WHOLE_WARP, low, across));
+      high = maximum<decltype(low)>(high, __shfl_xor_sync(WHOLE_WARP, high, across));
+    }
+    const i64 at = b * strides[0] + h * strides[1] + block;
+    if (lane == 0) lows[at] = low, highs[at] = high;
+  });
 }
 
 struct Seen { bool some, every; };
@@ -38,7 +67,7 @@ MOD_FUNCTION Seen evaluate_block(const Captures& captures, int b, int h, Span qu
 // A warp makes one word: each lane bounds one block, and then all lanes evaluate each block that is left undecided.
 extern "C" __global__ void build(const __grid_constant__ Geometry g, const __grid_constant__ Captures captures) {
   const i64 word = warp_in_grid();
-  if (word >= g.words_in_all) return;
+  if (word >= g.slices * g.rows * g.words) return;
   const int lane = threadIdx.x % 32, first_column = word % g.words * 32, row = word / g.words % g.rows;
   const int slice = word / g.words / g.rows, b = slice / g.heads, h = slice % g.heads;
   const int column = min(first_column + lane, g.columns - 1);

@@ -1,8 +1,9 @@
-"""The generated header that `build.cu` and `build.cpp` both include."""
+"""The generated headers that `build.cu` and `build.cpp` include."""
 
 from ..compiler.block_bounds import SPANS, block_bounds
+from ..compiler.graph import Axis
 from ..compiler.program import Layout, Program
-from ..compiler.render_c import POSITION_ARGUMENTS, render_captures, render_function
+from ..compiler.render_c import C_TYPES, POSITION_ARGUMENTS, render_captures, render_function
 
 
 def render_mask(program: Program) -> str:
@@ -19,3 +20,15 @@ def render_mask(program: Program) -> str:
             render_function("always", block_arguments, bounds.always, layouts),
         ]
     )
+
+
+def render_terms(program: Program) -> str:
+    """`for_each_term` visits each term's side, its function of a position, and its summaries with their strides."""
+    functions, visits = [], []
+    for n, term in enumerate(block_bounds(program).terms):
+        functions.append(render_function(f"term{n}", "int b, int h, int q, int kv", term, program.layouts))
+        slot, value = len(program.layouts) + 2 * n, f"[&](int i) {{ return term{n}(c, b, h, i, i); }}"
+        ends = ", ".join(f"const_cast<{C_TYPES[term.dtype]}*>(c.data{slot + end})" for end in range(2))
+        visits.append(f"  visit({int(Axis.QUERY in term.reads)}, {value}, {ends}, c.stride{slot});\n")
+    head = "template <class Visit> MOD_FUNCTION void for_each_term(const Captures& c, int b, int h, Visit visit)"
+    return f"{''.join(functions)}{head} {{\n{''.join(visits)}}}\n"

@@ -34,7 +34,7 @@ class Geometry(NamedTuple):
 
 
 def summarise(bounds: BlockBounds, mods: Mods, geometry: Geometry) -> tuple[Tensor, ...]:
-    """The captures that `bounds` reads after the program's own."""
+    """The captures that `bounds` reads after the program's own. NVIDIA GPUs have a kernel for this, in `build.cu`."""
     reads = Axis.NONE
     for term in bounds.terms:
         reads |= term.reads

@@ -46,7 +46,7 @@ def build(mask_mod: Mod, like: Tensor, extents: Extents, block_size: Pair, separ
             planes = _build_traced(on_device(traced, like.device), like, extents, block_size)
     if not separate_full_blocks:
         planes = planes * (torch.arange(planes.shape[2], device=planes.device) % 2 == 0)  # the live words alone
-    return planes.expand(*extents[:2], -1)
+    return planes if extents[:2] == (1, 1) else planes.expand(*extents[:2], -1)
 
 
 def planes_of(mask: DenseMod, extents: Extents, block_size: Pair) -> Tensor:
@@ -58,8 +58,11 @@ def planes_of(mask: DenseMod, extents: Extents, block_size: Pair) -> Tensor:
 
 def _build_traced(traced: Trace, like: Tensor, extents: Extents, block_size: Pair) -> Tensor:
     if _is_direct(like, *traced.captures):
+        mask = DenseMod(traced, extents, like.device)
+        if not torch.is_inference_mode_enabled():
+            return planes_of(mask, extents, block_size)
         with torch.inference_mode(False), torch.no_grad():  # a mask from an evaluation may be kept for training
-            return planes_of(DenseMod(traced, extents, like.device), extents, block_size)
+            return planes_of(mask, extents, block_size)
     check_local(traced.captures)
     read = mask_inputs(traced.entries)
     slices = extents[0] if "b" in read else 1, extents[1] if "h" in read else 1
