@@ -128,6 +128,22 @@ def mods(options):
         row(name, f"{ms[name, 0]:.1f}", f"{ms[name, 1]:.1f}")
 
 
+def dropout(options):
+    tensors, runners = inputs(), {}
+    cases = {
+        "pliant": pliant.flex_attention,
+        "pliant with sinks": functools.partial(pliant.flex_attention, sinks=torch.randn(HEADS)),
+        "pliant with dropout": functools.partial(pliant.flex_attention, dropout_p=0.1),
+        "SDPA with dropout": functools.partial(sdpa, dropout_p=0.1),
+    }
+    for name, attend in cases.items():
+        runners[name, 0], runners[name, 1] = functools.partial(attend, *tensors), training(attend, tensors)
+    ms = race(runners, options.rounds)
+    table("float32, dense", "forward, ms", "with backward, ms")
+    for name in cases:
+        row(name, f"{ms[name, 0]:.1f}", f"{ms[name, 1]:.1f}")
+
+
 def threads(options):
     one_head, ragged = inputs(heads=1, length=8192), inputs(heads=1, length=16384)
     on_documents = functools.partial(pliant.flex_attention, block_mask=mask_for(document_rule(16384), 16384))
@@ -200,7 +216,7 @@ def memory(options):
         row(f"{length}", f"{in_new_process(extra_memory, length):.0f}", f"{4 * HEADS * length * WIDTH * 4 / 2**20:.0f}")
 
 
-SECTIONS = {section.__name__: section for section in (speed, mods, threads, startup, memory)}
+SECTIONS = {section.__name__: section for section in (speed, mods, dropout, threads, startup, memory)}
 
 
 def main():

@@ -119,9 +119,8 @@ def check(backend, q, k, v, score_mod=None, mask_mod=None, *, trained=(), block_
     grad_lse = backend.randn(*q.shape[:3]) if options.get("use_lse") else None
     seeds = [(backend.randn(*q.shape[:3], v.shape[3]).to(q.dtype), grad_lse) for _ in range(draws)]
     if dropout_p:
-        factors = dropout_pattern(backend._replace(name="REFERENCE"), dropout_p, *q.shape[:3], k.shape[2]).double() / (
-            1 - dropout_p
-        )
+        kept = dropout_pattern(backend._replace(name="REFERENCE"), dropout_p, *q.shape[:3], k.shape[2], 256)
+        factors = kept.double() / (1 - dropout_p)
     got = outputs_and_gradients(ours, tensors, seeds)
     exact = outputs_and_gradients(dense, [x.double() for x in tensors], seeds)
     plain = outputs_and_gradients(dense, tensors, seeds) if q.itemsize == 2 else exact

@@ -56,6 +56,14 @@ def test_every_division_of_the_work(team, batch, heads, kv_heads, q_len, kv_len,
     check(CPU, *inputs, lambda s, b, h, q, k: s * (1 + h / 64), mask_mod, block_size=40)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("heads", "q_len", "kv_len"), [(1, 530, 530), (70, 1, 300), (7, 19, 900)])
+def test_dropout_and_sinks_in_every_division_of_the_work(team, heads, q_len, kv_len, dtype):
+    inputs = CPU.inputs(1, heads, q_len, kv_len, 32, kv_heads=1, dtype=dtype)
+    mask_mod = lambda b, h, q, k: (k >= 130 * (h % 3)) & (k <= q + 800) & (q != 7)
+    check(CPU, *inputs, None, mask_mod, block_size=40, dropout_p=0.3, sinks=CPU.randn(heads, dtype=dtype) + 4)
+
+
 def test_keys_of_batch_one_across_rounds(team):
     q, k, v = CPU.inputs(3, 2, 400, kv_heads=1)
     check(CPU, q, k[:1], v[:1], mask_mod=causal)

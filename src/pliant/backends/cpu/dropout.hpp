@@ -23,35 +23,52 @@ class Dropper {
   }
 
  private:
-  static constexpr int SIDE = 16, HALF = SIDE / 2, DRAWS = HALF * HALF, ROUNDS = 7;
+  static constexpr int SIDE = 16, HALF = SIDE / 2, ROUNDS = 7;
   static constexpr u32 MULTIPLIER = 0xD256D193, KEY_STEP = 0x9E3779B9;
   static_assert(QUERIES % SIDE == 0 && QUERIES + SIDE <= PITCH);
+
+  // While they are mixed, words lie in the low halves of wide lanes, where processors multiply them without a shuffle.
+  typedef u64 Wide __attribute__((vector_size(HALF * sizeof(u32))));
+  typedef u32 Words __attribute__((vector_size(HALF * sizeof(u32))));
 
   const Problem& p;
   const Matrix factors;
 
-  // Each draw serves one place in each quarter of the square. A round at a time, so that no multiply waits for another.
-  void draw_square(Seed seed, u32 q, u32 kv, Real* __restrict to) const {
-    u32 left[DRAWS], right[DRAWS];
-    for (int n = 0; n < DRAWS; ++n) left[n] = q + n % HALF + seed.salt, right[n] = kv + n / HALF;
-    for (u32 round = 0, key = seed.key; round < ROUNDS; ++round, key += KEY_STEP) {
-#pragma omp simd
-      for (int n = 0; n < DRAWS; ++n) {
-        const u64 product = u64(left[n]) * MULTIPLIER;
-        left[n] = u32(product >> 32) ^ right[n] ^ key, right[n] = product;
-      }
-    }
+  static INLINE Wide product_of(Wide words) {
+#ifdef __AVX2__  // GCC would multiply all 64 bits
+    typedef int Operand __attribute__((vector_size(sizeof(Wide))));
+    return Wide(__builtin_ia32_pmuludq256(Operand(words), Operand(Wide{} + MULTIPLIER)));
+#else
+    return (words & 0xffffffff) * MULTIPLIER;
+#endif
+  }
+
+  static INLINE Words joined(Wide even, Wide odd) { return Words((even & 0xffffffff) | odd << 32); }
+
+  // Each draw serves one place in each quarter of the square. Four chains run at once, to hide the multiply's latency.
+  void draw_square(Seed seed, u32 q, u32 kv, Real* to) const {
+    constexpr int CHAINS = 4;  // the even and the odd queries of two keys
     const u32 keep_below = p.keep_below;
     const Real gain = p.gain;
-    const auto factor = [=](u32 word) { return word < keep_below ? gain : 0; };
-    const auto turned = [](u32 word) { return word << 16 | word >> 16; };
-    for (int j = 0; j < HALF; ++j) {
-      Real *const near = to + j * PITCH, *const far = near + HALF * PITCH;
+    const auto put = [=](Real* __restrict place, Words words) {
 #pragma omp simd
-      for (int i = 0; i < HALF; ++i) {
-        const u32 first = left[j * HALF + i], second = right[j * HALF + i];
-        near[i] = factor(first), near[i + HALF] = factor(second);
-        far[i] = factor(turned(first)), far[i + HALF] = factor(turned(second));
+      for (int i = 0; i < HALF; ++i) place[i] = words[i] < keep_below ? gain : 0;
+    };
+    for (int j = 0; j < HALF; j += CHAINS / 2) {
+      Wide left[CHAINS], right[CHAINS];
+      UNROLLED for (int n = 0; n < CHAINS; ++n)
+        left[n] = Wide{0, 2, 4, 6} + (q + n % 2 + seed.salt), right[n] = Wide{} + (kv + j + n / 2);
+      UNROLLED for (u32 round = 0; round < ROUNDS; ++round) {
+        UNROLLED for (int n = 0; n < CHAINS; ++n) {
+          const Wide product = product_of(left[n]);
+          left[n] = product >> 32 ^ right[n] ^ (seed.key + round * KEY_STEP), right[n] = product;
+        }
+      }
+      UNROLLED for (int n = 0; n < CHAINS; n += 2) {
+        const Words first = joined(left[n], left[n + 1]), second = joined(right[n], right[n + 1]);
+        Real *const near = to + (j + n / 2) * PITCH, *const far = near + HALF * PITCH;
+        put(near, first), put(near + HALF, second);
+        put(far, first << 16 | first >> 16), put(far + HALF, second << 16 | second >> 16);
       }
     }
   }
