@@ -3,6 +3,7 @@
 import time
 
 import torch
+from tables import row, table
 
 import pliant
 from pliant.distributed import dealing
@@ -51,12 +52,11 @@ def figures(mask, ranks):
 
 def main():
     columns = ["mask", "ranks", "busiest", "if contiguous", "in lockstep", "moved, GiB", "all-gather, GiB", "share"]
-    columns += ["most to one rank, GiB", "stages", "planning, s"]
-    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    table(*columns, "most to one rank, GiB", "stages", "planning, s")
     for name, mask_mod in MASKS.items():
         mask = pliant.create_block_mask(mask_mod("cpu"), None, None, LENGTH, LENGTH, "cpu", BLOCK)
         for ranks in 8, 64:
-            print("|", " | ".join(map(str, [name, ranks, *figures(mask, ranks)])), "|", flush=True)
+            row(name, ranks, *figures(mask, ranks))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 from context_plan import BLOCK, LENGTH, MASKS
+from tables import row, table
 
 import pliant
 from pliant.attention import check_call
@@ -60,13 +61,13 @@ def of_busiest_rank(mask, ranks):
 
 def main():
     print(torch.cuda.get_device_name(), torch.__version__)
-    print("| mask | ranks | one device / ranks, ms | busiest rank, ms | ratio |\n" + "|---" * 5 + "|")
+    table("mask", "ranks", "one device / ranks, ms", "busiest rank, ms", "ratio")
     for name in "short documents", "long documents":
         mask = pliant.create_block_mask(MASKS[name]("cuda"), None, None, LENGTH, LENGTH, "cuda", BLOCK)
         whole = of_one_device(mask)
         for ranks in 8, 64:
             even, busiest = whole / ranks, of_busiest_rank(mask, ranks)
-            print(f"| {name} | {ranks} | {even:.1f} | {busiest:.1f} | {busiest / even:.2f} |", flush=True)
+            row(name, ranks, f"{even:.1f}", f"{busiest:.1f}", f"{busiest / even:.2f}")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+from tables import row, table
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import pliant
@@ -60,16 +61,6 @@ def document_rule(length):
 def training(attend, tensors, *trained):
     leaves, seed = [x.detach().requires_grad_() for x in tensors], tensors[0].flip(2)
     return lambda: torch.autograd.grad(attend(*leaves), [*leaves, *trained], seed)
-
-
-def row(*cells):
-    print("| " + " | ".join(cells) + " |", flush=True)
-
-
-def table(*headings):
-    print()
-    row(*headings)
-    row(*["---"] * len(headings))
 
 
 def peers(name, with_flex):
