@@ -48,7 +48,7 @@ def _spelled(node: Node, args: list[str], parameters: Sequence[Number]) -> str:
             return f"t{node.value[0]}[{', '.join(args) or '()'}]"
         case "cast" | "fit":
             return f"{str(node.value if node.op == 'fit' else node.dtype).removeprefix('torch.')}({args[0]})"
-        case "mul" if node.args[0].value == "diagonal" and node.args[1].is_const(-1):
+        case "mul" if args == ["(q_idx - kv_idx)", "-1"]:
             return "kv_idx - q_idx"
         case op if op in _INFIX:
             return f" {_INFIX[op]} ".join(args)
