@@ -154,6 +154,18 @@ def test_gradients_of_captures(backend, name):
     check(backend, *backend.inputs(1, 1, 140, 200, 16), score_mod, trained=[table], use_lse=True)
 
 
+def test_dropout_sinks_and_repeatable_gradients_together(backend, decoding):
+    score_mod = lambda s, b, h, q, k, t: s * (1 + t[h] / 8) + t[(q - k).clamp(-10, 10) + 10]
+    table, sinks = backend.randn(21, dtype=torch.float32), backend.randn(2, dtype=torch.float32) + 3
+    extras = {"sinks": sinks, "dropout_p": 0.3, "use_lse": True}
+    check(decoding, *backend.inputs(1, 2, 11, 150, 16, kv_heads=1), None, causal, block_size=16, **extras)
+    torch.use_deterministic_algorithms(True)
+    try:
+        check(backend, *backend.inputs(1, 2, 70, 90, 16, kv_heads=1), score_mod, causal, trained=[table], **extras)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 DECODING = {  # batch, heads, heads of keys, queries, keys
     "one token": (1, 8, 2, 1, 1000),
     "a group of seven": (1, 7, 1, 3, 300),
@@ -175,6 +187,19 @@ def test_decoding_under_masks_that_differ_by_head_and_by_query(decoding):
     inputs = decoding.inputs(2, 4, 5, 400, 24, kv_heads=2)
     check_forward(decoding, *inputs, mask_mod=lambda b, h, q, k: (k < 130 * h + b) & (q != 3))
     check_forward(decoding, *inputs, mask_mod=lambda b, h, q, k: k // 50 == q, block_size=(2, 50))
+
+
+@pytest.mark.parametrize("block_size", [16, 96])
+def test_decoding_puts_tiles_together_from_scattered_blocks(decoding, block_size):
+    q, k, v = decoding.inputs(2, 4, 2, 1003, 16, kv_heads=2)
+    owner = torch.randint(3, (63,), device=q.device).index_fill(0, torch.tensor(1002 // block_size, device=q.device), 1)
+    mask_mod = lambda b, h, i, j: (owner[j // block_size] == b) & (j % 300 != i)
+    check_forward(decoding, q, k, v, lambda s, b, h, i, j: s + j / 512, mask_mod, block_size)
+
+    mask = pliant.create_block_mask(mask_mod, 2, None, 2, 1003, q.device, block_size)
+    v[0, :, owner[torch.arange(1003, device=q.device) // block_size] != 0] = math.nan  # which shows if it is read
+    out = pliant.flex_attention(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=decoding.options)
+    assert out.isfinite().all()
 
 
 def test_decoding_with_and_without_splits(decoding, gpu, monkeypatch):
@@ -266,6 +291,21 @@ def test_a_graph_replays_with_new_contents(backend, monkeypatch):
     q.normal_(), reach.fill_(9)
     graph.replay()
     assert torch.equal(out, attend())
+
+
+@on_a_card
+def test_the_calls_of_one_graph_share_a_schedule_with_nobody_else(backend, launched):
+    q, k, v = backend.inputs(1, 4, 1, 700, kv_heads=2)
+    mask = pliant.create_block_mask(lambda b, h, i, j: j % 256 < 100, None, None, 1, 700)
+    attend = lambda: pliant.flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
+    expected = attend()
+    for _ in range(2):  # the first graph is never replayed, and so writes no schedule
+        launched.clear()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            outs = attend(), attend()
+        assert [kernel.name for kernel in launched].count("list_tiles") == 1
+    graph.replay()
+    assert all(torch.equal(out, expected) for out in outs)
 
 
 @on_a_card

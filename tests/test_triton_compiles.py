@@ -31,12 +31,14 @@ def gpu(request, monkeypatch):
         yield gpu
 
 
-def attend(widths, dtype=torch.bfloat16, score_mod=None, mask_mod=None, q_len=256, block_size=128, backward=True):
+def attend(
+    widths, dtype=torch.bfloat16, score_mod=None, mask_mod=None, q_len=256, block_size=128, backward=True, **extras
+):
     shapes = (1, 8, q_len, widths[0]), (1, 2, 256, widths[0]), (1, 2, 256, widths[1])
     inputs = [torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes]
     mask = mask_mod and pliant.create_block_mask(mask_mod, None, None, q_len, 256, "cpu", block_size)
     options = {"BACKEND": "TRITON" if q_len > 1 else "TRITON_DECODE"}
-    out = pliant.flex_attention(*inputs, score_mod, mask, enable_gqa=True, kernel_options=options)
+    out = pliant.flex_attention(*inputs, score_mod, mask, enable_gqa=True, kernel_options=options, **extras)
     if backward:
         out.backward(torch.zeros_like(out))
 
@@ -70,6 +72,22 @@ def test_a_trained_bucketed_bias_in_float32(gpu):
     table, buckets = torch.zeros(8, 32, requires_grad=True), torch.zeros(511, dtype=torch.int64)
     attend((64, 64), torch.float32, lambda s, b, h, q, k: s + table[h, buckets[q - k + 255]])
     assert_launched(gpu, *TRAINING)
+
+
+@pytest.mark.parametrize("gpu", ["gfx942"], indirect=True)
+def test_dropout_repeatable_gradients_and_strips(gpu, monkeypatch):
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    bias = torch.zeros(256, requires_grad=True)
+    attend((16, 16), score_mod=lambda s, b, h, q, k: s + bias[k], dropout_p=0.1)
+    attend((16, 16), mask_mod=causal, q_len=1, block_size=16, backward=False, dropout_p=0.1)
+    assert_launched(gpu, *TRAINING, "list_tiles", "attend_to_split", "merge")
+
+
+@pytest.mark.parametrize("gpu", ["sm_90"], indirect=True)
+def test_four_scores_share_a_draw(gpu):
+    attend((128, 128), backward=False, dropout_p=0.1)
+    loops, scores_of_a_thread, rounds = 2, 32, 7
+    assert 0 < gpu.launched[0].asm["ptx"].count(str(0xD256D193 - 2**32)) <= loops * scores_of_a_thread // 4 * rounds
 
 
 @pytest.mark.parametrize("gpu", ["sm_86"], indirect=True)

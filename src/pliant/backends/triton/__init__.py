@@ -14,7 +14,7 @@ NAME = "triton"
 _DEVICE_TYPES = ("cuda", "xpu")  # ROCm's devices are called cuda too
 _DTYPES = torch.bfloat16, torch.float16, torch.float32
 _MAX_WIDTH = 576
-_SHORT_QUERY = 64
+SHORT_QUERY = 64
 
 
 def unsupported(problem: Problem) -> str | None:
@@ -31,7 +31,7 @@ def unsupported(problem: Problem) -> str | None:
 
 def is_decoding(problem: Problem) -> bool:
     """Whether the queries are too few to fill the card, or a tile, by themselves."""
-    return problem.query.shape[2] <= _SHORT_QUERY
+    return problem.query.shape[2] <= SHORT_QUERY
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.triton_launcher import ALIGNMENT
+from .kernels.forward import Results
 from .kernels.rows import View
 from .tilings import LONGEST_SIDE
 
@@ -50,6 +51,15 @@ def writable(result: Tensor) -> View:
 
 def deliver(written: View, result: Tensor) -> Tensor:
     return result if written.data is result else result.copy_(written.data[..., : result.shape[3]])
+
+
+def new_results(out: View, shape: tuple[int, ...], wants_max: bool, sinks: Tensor | None, splits: int = 1) -> Results:
+    """The lse stands in for absent sinks, and for unwanted maxima. As those, it serves a merge as well."""
+    lse = torch.empty(shape, dtype=torch.float32, device=out.data.device)
+    max_scores = torch.empty_like(lse) if wants_max else lse
+    return Results(
+        out, lse, max_scores, int(wants_max), lse if sinks is None else sinks, int(sinks is not None), splits
+    )
 
 
 def any_is_wide(views: Sequence[View], length: int, itemsize: int) -> bool:

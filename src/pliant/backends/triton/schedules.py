@@ -1,28 +1,43 @@
 """Makes the schedule of a mask for one tiling, and keeps it with the mask."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from ...runtime.triton_launcher import Gpu
+from ...runtime import cuda
+from ...runtime.triton_launcher import Gpu, Options
 from ...runtime.tuner import is_capturing
 from ...sparsity.tile_map import Pair, TileMap, ceil_div
 from .kernels.schedule import KINDS, Blocks, Cut, Schedule, list_tiles
 
 NO_MASK = Blocks(0, 0, 0, 0, 0, 0), Schedule(0, 0, 0, 0)
+_LISTING = Options(num_warps=8)
 
 
 def mask_arguments(
     gpu: Gpu, tiles: TileMap, tile: Pair, heads_in_tile: int, keys_are_outer: bool
 ) -> tuple[Blocks, Schedule]:
-    """
-    A kept schedule serves only the stream that wrote it. A graph takes none and leaves none: the mask may die before
-    the graph does, and what a graph computes is not there until it is replayed.
-    """
-    kept = {} if is_capturing(tiles.planes.device) else tiles.derived
+    """A kept schedule serves only the stream that wrote it."""
+    kept = _kept_in_graph(gpu, tiles) if is_capturing(tiles.planes.device) else tiles.derived
     key = __name__, gpu.stream(), tile, heads_in_tile, keys_are_outer
     if key not in kept:
         kept[key] = _scheduled(gpu, tiles, tile, heads_in_tile, keys_are_outer)
     return kept[key]
+
+
+def _kept_in_graph(gpu: Gpu, tiles: TileMap) -> dict[Any, Any]:
+    """The calls in one graph share their schedules with each other, and with nobody else.
+
+    The mask may die before the graph does, and what a graph computes is not there until it is replayed.
+    """
+    if not cuda.is_nvidia(tiles.planes.device):
+        return {}
+    capture = int(cuda.checked(cuda.driver().cuStreamGetCaptureInfo(gpu.stream())[:3]))
+    last_capture, kept = tiles.derived.get(__name__, (None, {}))
+    if last_capture != capture:
+        tiles.derived[__name__] = capture, (kept := {})
+    return kept
 
 
 def _scheduled(
@@ -37,7 +52,7 @@ def _scheduled(
     )
     blocks, schedule = Blocks(*_strided(tiles.planes), *tiles.block_size), Schedule(*_strided(rows))
     cut = Cut(*tiles.lengths, *tile, heads_in_tile, int(keys_are_outer), rows.shape[1], outer, inner)
-    gpu.run(list_tiles, rows.shape[:3].numel(), (schedule, blocks, cut))
+    gpu.run(list_tiles, rows.shape[:3].numel(), (schedule, blocks, cut), options=_LISTING)
     return blocks, schedule
 
 

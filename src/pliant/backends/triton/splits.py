@@ -13,10 +13,10 @@ from ...runtime import tuner
 from ...runtime.triton_launcher import ALIGNMENT, gpu_of
 from ...sparsity.tile_map import ceil_div
 from ..problem import Outputs, Problem, empty_in_order_of
-from .kernels.forward import Inputs, Results
+from .kernels.forward import Inputs
 from .kernels.merge import COLUMNS_AT_ONCE, Shares, merge
 from .kernels.rows import View
-from .operands import any_is_wide, in_place, readable
+from .operands import any_is_wide, in_place, new_results, readable
 from .step import Built, Step, allows_tf32
 from .tilings import TALLEST_IN_DECODING, Role
 
@@ -42,11 +42,11 @@ def decode(problem: Problem) -> Outputs:
 
 def _form_of(problem: Problem) -> tuple[Any, ...]:
     """All that a plan depends on."""
-    query, key, value, scale, mods, _, tiles, wants_max, options = problem[:9]
+    query, key, value, scale, mods, _, tiles, wants_max, options, dropout, _ = problem
     return (
         (query.shape, query.stride(), key.stride(), value.shape, value.stride(), query.dtype, query.device),
         (query.data_ptr() | key.data_ptr() | value.data_ptr()) % ALIGNMENT,
-        (mods.program, scale > 0, wants_max, tiles and (tiles.block_size, tiles.planes.shape)),
+        (mods.program, scale > 0, wants_max, dropout is None, tiles and (tiles.block_size, tiles.planes.shape)),
         (allows_tf32(query), tuner.is_requested(options) and not tuner.is_capturing(query.device)),
     )
 
@@ -72,7 +72,7 @@ class _Plan:
         self.shape, self.split_shape = (batch, heads, q_len), (self.splits * batch, heads, q_len)
         row = width * torch.float32.itemsize // ALIGNMENT
         self.split_steps = heads * q_len * row, q_len * row, row
-        self.merged = self.splits, batch * heads * q_len, heads, q_len, width
+        self.merged = self.splits, batch * heads * q_len, heads, q_len, row
         self.merging_programs = batch * heads * q_len * ceil_div(width, COLUMNS_AT_ONCE.value)
         self.built: Built | None = None
 
@@ -80,24 +80,16 @@ class _Plan:
         query, key, value, out = self.steps
         inputs = Inputs(View(problem.query, *query), View(problem.key, *key), View(problem.value, *value))
         written = View(torch.empty_strided(*self.out_layout, dtype=self.dtype, device=self.device), *out)
-        results = self._results(written, self.shape, problem.wants_max)
+        results = new_results(written, self.shape, problem.wants_max, problem.sinks)
         if self.splits == 1:
             self._attend(problem, inputs, results)
         else:
-            shares = self._floats((*self.split_shape, self.merged[-1]))
-            found = self._results(View(shares, *self.split_steps), self.split_shape, problem.wants_max)
+            shares = torch.empty((*self.split_shape, written.data.shape[3]), dtype=torch.float32, device=self.device)
+            found = new_results(View(shares, *self.split_steps), self.split_shape, problem.wants_max, None, self.splits)
             self._attend(problem, inputs, found)
             operands = Shares(shares, found.lse, found.max_scores, *self.merged), results
             self.gpu.run(merge, self.merging_programs, operands, self.dtype)
         return Outputs(written.data, results.lse, results.max_scores if problem.wants_max else None)
-
-    def _floats(self, shape: tuple[int, ...]) -> Tensor:
-        return torch.empty(shape, dtype=torch.float32, device=self.device)
-
-    def _results(self, out: View, shape: tuple[int, ...], wants_max: bool) -> Results:
-        """Unwanted maxima are not written. The lse then takes their place, and serves the merge as well."""
-        lse = self._floats(shape)
-        return Results(out, lse, self._floats(shape) if wants_max else lse, int(wants_max), self.splits)
 
     def _attend(self, problem: Problem, *operands: Any) -> None:
         if self.built is None:

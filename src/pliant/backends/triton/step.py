@@ -17,6 +17,7 @@ from ...sparsity.tile_map import ceil_div
 from ..problem import Problem
 from . import tilings
 from .kernels import backward, forward
+from .kernels.dropout import Dropout
 from .kernels.sweep import Call
 from .mods import RenderedMods, Target, render_mods
 from .operands import padded_width
@@ -46,7 +47,9 @@ class Spec(Constant):
     precision: str  # of float32 products
     outer: tl.constexpr  # a plain number could not be part of a shape
     inner: tl.constexpr
+    strip: tl.constexpr
     twice: bool
+    has_dropout: bool
 
 
 class Class(NamedTuple):
@@ -63,6 +66,13 @@ class Class(NamedTuple):
     magnitudes: tuple[int, ...]  # of the sizes, which matter to a timing alone
 
 
+class Extras(NamedTuple):
+    """What few calls have. It is part of their class too."""
+
+    has_dropout: bool
+    has_fixed_point_totals: bool
+
+
 Operands = tuple[Any, ...]  # a kernel's arguments before `call`
 
 
@@ -74,7 +84,7 @@ class Built(NamedTuple):
     spec: Spec
 
     def launch(self, problem: Problem, operands: Operands, slices: int, rows: int) -> None:
-        call = _call_of(problem, self.gpu, self.role, self.tiling)
+        call = _call_of(problem, self.gpu, self.role, self.spec)
         self.gpu.launch(self.kernel, slices * ceil_div(rows, self.tiling.outer), (*operands, call, self.spec))
 
 
@@ -82,19 +92,20 @@ def allows_tf32(query: Tensor) -> bool:
     return query.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def _call_of(problem: Problem, gpu: Gpu, role: Role, tiling: Tiling) -> Call:
+def _call_of(problem: Problem, gpu: Gpu, role: Role, spec: Spec) -> Call:
     (batch, heads, q_len, _), (_, kv_heads, kv_len, _) = problem.query.shape, problem.key.shape
     group, tiles = heads // kv_heads, problem.tiles
     if tiles is None:
         mask = NO_MASK
     elif role is Role.DECODE:
-        mask = mask_arguments(gpu, tiles, (q_len, tiling.inner), group, keys_are_outer=False)
+        mask = mask_arguments(gpu, tiles, (q_len, spec.strip.value), group, keys_are_outer=False)
     elif role is Role.KEY_GRADIENTS:
-        mask = mask_arguments(gpu, tiles, (tiling.inner, tiling.outer), 1, keys_are_outer=True)
+        mask = mask_arguments(gpu, tiles, (spec.inner.value, spec.outer.value), 1, keys_are_outer=True)
     else:
-        mask = mask_arguments(gpu, tiles, (tiling.outer, tiling.inner), 1, keys_are_outer=False)
+        mask = mask_arguments(gpu, tiles, (spec.outer.value, spec.inner.value), 1, keys_are_outer=False)
     captures = pack_captures(problem.mods.captures, problem.mods.parameters)
-    return Call(batch, heads, group, q_len, kv_len, problem.scale, captures, *mask)
+    dropout: Any = Dropout(*problem.dropout) if problem.dropout else 0
+    return Call(batch, heads, group, q_len, kv_len, problem.scale, captures, dropout, *mask)
 
 
 class Step:
@@ -130,7 +141,8 @@ class Step:
         is_split = role is Role.DECODE and operands[1].splits > 1
         has_mask, is_positive, tf32 = problem.tiles is not None, problem.scale > 0, allows_tf32(query)
         self.kind = Class(work, query.dtype, trained, has_mask, wide, is_positive, tf32, is_split, magnitudes)
-        self.key = self.gpu, problem.mods.program, self.kind
+        self.extras = Extras(problem.dropout is not None, bool(trained) and operands[-1][0].dtype == torch.int64)
+        self.key = self.gpu, problem.mods.program, self.kind, self.extras
 
     def select(self) -> Built:
         return tuner.select(self, self.problem.options)
@@ -139,7 +151,8 @@ class Step:
         self.select().launch(self.problem, self.operands, self.slices, self.rows)
 
     def identity(self) -> tuple[str, ...]:
-        return self.gpu.chip.name, triton.__version__, self._mods().functions.digest, repr(self.kind)
+        extras = [name for name, is_present in self.extras._asdict().items() if is_present]
+        return self.gpu.chip.name, triton.__version__, self._mods().functions.digest, repr(self.kind), *extras
 
     def ranked(self) -> list[Tiling]:
         return tilings.ranked(self.kind.work, self.gpu.chip, self._mods().heft)
@@ -150,9 +163,10 @@ class Step:
     def build(self, config: Tiling) -> Built:
         kind, work, mods = self.kind, self.kind.work, self._mods()
         masking = kind.has_mask, work.straddles(config)
-        sides = tl.constexpr(config.outer), tl.constexpr(config.inner), bool(config.twice)
-        spec = Spec(*mods[:3], work.qk_width, work.v_width, *masking, kind.wide, self._precision(), *sides)
-        arguments = *self.operands, _call_of(self.problem, self.gpu, self.role, config), spec
+        sides = tl.constexpr(config.outer), tl.constexpr(config.inner), tl.constexpr(work.strip(config))
+        policies = bool(config.twice), self.extras.has_dropout
+        spec = Spec(*mods[:3], work.qk_width, work.v_width, *masking, kind.wide, self._precision(), *sides, *policies)
+        arguments = *self.operands, _call_of(self.problem, self.gpu, self.role, spec), spec
         options = Options(config.warps, config.stages, mods.may_fuse)
         return Built(self.gpu, self.role, config, self.gpu.kernel(_KERNELS[self.role], arguments, options), spec)
 

@@ -10,6 +10,7 @@ from .kernels.rows import part_edges
 LONGEST_SIDE = 128
 TALLEST_IN_DECODING = 64
 _SIDES = LONGEST_SIDE, 64, 32, 16
+_NARROWEST_STRIP = 16
 _WARP_ROWS = 16  # the fewest rows that a warp multiplies
 _MAX_THREADS = 1024
 _REGISTERS = 255  # of a thread
@@ -47,8 +48,13 @@ class Work(NamedTuple):
     tallest: int
     grain: tuple[int, int]
 
+    def strip(self, tiling: Tiling) -> int:
+        """The inner side of what the schedule lists. In decoding, a tile may be put together from several."""
+        gathers = self.role is Role.DECODE and self.grain[1] >= _NARROWEST_STRIP
+        return min(tiling.inner, self.grain[1]) if gathers else tiling.inner
+
     def straddles(self, tiling: Tiling) -> bool:
-        return tiling.outer > self.grain[0] or tiling.inner > self.grain[1]
+        return tiling.outer > self.grain[0] or self.strip(tiling) > self.grain[1]
 
     @property
     def columns(self) -> tuple[int, int]:

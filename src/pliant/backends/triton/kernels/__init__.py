@@ -1,5 +1,5 @@
 """What runs on the device.
 
 A program owns one *outer* tile, of queries or of keys, and sweeps over the *inner* tiles that the mask leaves it.
-`spec` is a `spec.Spec`, known at compile time.
+`spec` is a `step.Spec`, known at compile time.
 """

@@ -8,13 +8,13 @@ import triton.language as tl
 
 from ....runtime.triton_launcher import AlignedPointer, Int32, Pointer
 from . import rows
+from .dropout import pattern_of, regained, thinned
 from .forward import Inputs, own_queries, statistics_at
-from .rows import View, rows_at
+from .rows import SPAN, View, rows_at
 from .scatter import scatter
 from .sweep import Call, Position, Route, Tile, logits_of, own_tile, route_of, sweep
 
 LOG2E = tl.constexpr(math.log2(math.e))
-SPAN = tl.constexpr(4)  # float32s in 16 bytes
 
 
 class Seeds(NamedTuple):
@@ -65,14 +65,16 @@ def _through_mod(
 
 @triton.jit
 def _against_keys(held: tl.tuple, tile: Tile, kind: tl.constexpr, spec: tl.constexpr) -> tl.tuple:
-    inputs, call, own, query, grad_out, shift = held
+    inputs, call, own, query, grad_out, shift, pattern = held
     kv, exists = tile.positions[:, None], tile.exists[:, None]
     key = rows.load(rows_at(inputs.key, own.b, own.kv_head, kv, spec.wide), exists, spec.qk_width)
     value = rows.load(rows_at(inputs.value, own.b, own.kv_head, kv, spec.wide), exists, spec.v_width)
     at = Position(own.b, own.h, own.q, tile.positions[None, :])
     products = rows.all_pairs(query, key, spec)
     logits = logits_of(products, call, at, tile, kind, spec)
-    return key, at, products, logits, _weights(logits, shift, call, spec), rows.all_pairs(grad_out, value, spec)
+    weights = _weights(logits, shift, call, spec)
+    grad_weights = thinned(rows.all_pairs(grad_out, value, spec), pattern, at, spec)
+    return key, at, products, logits, weights, regained(grad_weights, call.dropout, spec)
 
 
 @triton.jit
@@ -87,7 +89,7 @@ def _mean_gradient(seeds: Seeds, held: tl.tuple, route: Route, spec: tl.constexp
 
     But `out` has been rounded. That error is the same along a row, so it would pile up in the gradient of a capture.
     """
-    _, call, own, _, grad_out, _ = held
+    _, call, own, _, grad_out, _, _ = held
     mean = tl.zeros((spec.outer,), tl.float32)
     if len(spec.scatters) > 0 and grad_out[0].dtype != tl.float32:
         mean = sweep(_add_to_mean, mean, held, route, call.kv_len, spec)
@@ -119,7 +121,7 @@ def query_gradients(
     row = statistics_at(call, own.b, own.h, own.q)
     lse, grad_lse = tl.load(seeds.lse + row), tl.load(seeds.grad_lse + row, seeds.has_grad_lse != 0, other=0.0)
     shift = tl.where(lse == float("-inf"), float("inf"), lse * LOG2E)
-    rebuilding = inputs, call, own, query, grad_out, shift
+    rebuilding = inputs, call, own, query, grad_out, shift, pattern_of(call.dropout, own.b * call.heads + own.h, spec)
     expected = _mean_gradient(seeds, rebuilding, route, spec) - grad_lse
     kept = _terms_at(terms, call, own.b, own.h, own.q)
     tl.store(kept.shift, shift, own.exists)
@@ -135,7 +137,7 @@ def query_gradients(
 def _meet_queries(sums: tl.tuple, held: tl.tuple, tile: Tile, kind: tl.constexpr, spec: tl.constexpr) -> tl.tuple:
     """The scores are transposed, a row for each key, so that they feed both sums as they are."""
     by_key, by_value = sums
-    inputs, seeds, terms, call, b, h, kv, key, value = held
+    inputs, seeds, terms, call, b, h, kv, key, value, pattern = held
     q, exists = tile.positions[:, None], tile.exists[:, None]
     query = rows.load(rows_at(inputs.query, b, h, q, spec.wide), exists, spec.qk_width)
     grad_out = rows.load(rows_at(seeds.grad_out, b, h, q, spec.wide), exists, spec.v_width)
@@ -145,8 +147,9 @@ def _meet_queries(sums: tl.tuple, held: tl.tuple, tile: Tile, kind: tl.constexpr
     products = rows.all_pairs(key, query, spec)
     logits = logits_of(products, call, at, tile, kind, spec)
     weights = _weights(logits, tl.load(kept.shift, tile.exists, other=0.0)[None, :], call, spec)
-    grad = weights * (rows.all_pairs(value, grad_out, spec) - tl.load(kept.expected, tile.exists, other=0.0)[None, :])
-    by_value = rows.add_weighted(by_value, weights, grad_out, spec)
+    grad_weights = regained(thinned(rows.all_pairs(value, grad_out, spec), pattern, at, spec), call.dropout, spec)
+    grad = weights * (grad_weights - tl.load(kept.expected, tile.exists, other=0.0)[None, :])
+    by_value = rows.add_weighted(by_value, thinned(weights, pattern, at, spec), grad_out, spec)
     return rows.add_weighted(by_key, _through_mod(grad, products, logits, call, at, spec), query, spec), by_value
 
 
@@ -159,7 +162,7 @@ def _sum_over_readers(
     sums = rows.zeros(spec.outer, spec.qk_width), rows.zeros(spec.outer, spec.v_width)
     for reader in range(entries * call.group):
         b, h = first_b + reader // call.group, kv_head * call.group + reader % call.group
-        held = inputs, seeds, terms, call, b, h, kv, key, value
+        held = inputs, seeds, terms, call, b, h, kv, key, value, pattern_of(call.dropout, b * call.heads + h, spec)
         sums = sweep(_meet_queries, sums, held, route_of(call, b, h, tile, call.q_len, spec), call.q_len, spec)
     return sums
 
@@ -177,6 +180,7 @@ def key_gradients(
 
     own = b, call.batch // grads.batch, kv_head, tile, tl.minimum(kv, call.kv_len - 1), key, value
     by_key, by_value = _sum_over_readers(inputs, seeds, terms, call, own, spec)
+    by_value = [regained(part, call.dropout, spec) for part in by_value]
     rows.store(rows_at(grads.value, b, kv_head, kv, spec.wide), exists, by_value, spec.v_width)
     if spec.twice:  # the compiler drops the unused sum from each sweep, so that the registers hold one at a time
         by_key, by_value = _sum_over_readers(inputs, seeds, terms, call, own, spec)

@@ -8,8 +8,10 @@ import triton.language as tl
 
 from ....runtime.triton_launcher import Int32, Pointer
 from . import rows
+from .dropout import pattern_of, regained, thinned
 from .rows import View, rows_at
 from .schedule import KINDS, bits_at
+from .strips import sweep_strips
 from .sweep import Call, Position, Route, Tile, logits_of, own_tile, route_of, sweep
 
 LN2 = tl.constexpr(math.log(2))
@@ -22,12 +24,17 @@ class Inputs(NamedTuple):
 
 
 class Results(NamedTuple):
-    """In decoding, the batch dimension counts splits, then batch entries. The statistics are contiguous."""
+    """In decoding, the batch dimension counts splits, then batch entries. The statistics are contiguous.
+
+    The sinks join whichever results are final, and so are counted once. A flag saves a second compile of the kernel.
+    """
 
     out: View
     lse: Pointer
     max_scores: Pointer
     wants_max: Int32
+    sinks: Pointer
+    has_sinks: Int32
     splits: Int32
 
 
@@ -44,7 +51,7 @@ class Queries(NamedTuple):
 @triton.jit
 def _meet_keys(state: tl.tuple, held: tl.tuple, tile: Tile, kind: tl.constexpr, spec: tl.constexpr) -> tl.tuple:
     peak, total, weighted = state
-    inputs, call, own, query = held
+    inputs, call, own, query, pattern = held
     kv, exists = tile.positions[:, None], tile.exists[:, None]
     key = rows.load(rows_at(inputs.key, own.b, own.kv_head, kv, spec.wide), exists, spec.qk_width)
     at = Position(own.b, own.h, own.q, tile.positions[None, :])
@@ -56,7 +63,8 @@ def _meet_keys(state: tl.tuple, held: tl.tuple, tile: Tile, kind: tl.constexpr, 
     weights, shrink = tl.exp2(logits * factor - shift[:, None]), tl.exp2(peak - shift)
 
     value = rows.load(rows_at(inputs.value, own.b, own.kv_head, kv, spec.wide), exists, spec.v_width)
-    weighted = rows.add_weighted(rows.scaled(weighted, shrink[:, None]), weights, value, spec)
+    kept = thinned(weights, pattern, at, spec)
+    weighted = rows.add_weighted(rows.scaled(weighted, shrink[:, None]), kept, value, spec)
     return new_peak, total * shrink + tl.sum(weights, 1), weighted
 
 
@@ -67,23 +75,44 @@ def _attend(
     query = rows.load(rows_at(inputs.query, own.b, own.h, own.q, spec.wide), own.exists, spec.qk_width)
     total = tl.zeros((spec.outer,), tl.float32)
     state = total + float("-inf"), total, rows.zeros(spec.outer, spec.v_width)
-    peak, total, weighted = sweep(_meet_keys, state, (inputs, call, own, query), route, call.kv_len, spec)
+    held = inputs, call, own, query, pattern_of(call.dropout, own.b * call.heads + own.h, spec)
+    if spec.strip < spec.inner:
+        peak, total, weighted = sweep_strips(_meet_keys, state, held, route, call.kv_len, spec)
+    else:
+        peak, total, weighted = sweep(_meet_keys, state, held, route, call.kv_len, spec)
 
     peak, total = peak[:, None], total[:, None]
     if spec.has_mask:
         is_live, is_full = bits_at(call.blocks, own.b, own.h, own.q, tl.zeros((), tl.int32), spec)
         total = tl.where(is_full & ~is_live, float("nan"), total)  # the row's list had an entry past the grid
-    out = [tl.where(total == 0, 0.0, part) for part in rows.scaled(weighted, 1 / total)]
     b = split * call.batch + own.b
+    factor = conclude(results, statistics_at(call, b, own.h, own.q), own.h, own.exists, peak * LN2, total)
+    out = [tl.where(total == 0, 0.0, part) for part in rows.scaled(weighted, regained(factor, call.dropout, spec))]
     rows.store(rows_at(results.out, b, own.h, own.q, spec.wide), own.exists, out, spec.v_width)
-    store_statistics(results, statistics_at(call, b, own.h, own.q), own.exists, peak * LN2, total)
 
 
 @triton.jit
-def store_statistics(results: Results, row: tl.tensor, exists: tl.tensor, peak: tl.tensor, total: tl.tensor) -> None:
-    """`total` is the sum of `exp(score - peak)`. It carries a NaN, which a maximum drops."""
-    tl.store(results.lse + row, peak + tl.log(total), exists)
+def conclude(
+    results: Results, row: tl.tensor, h: tl.tensor, exists: tl.tensor, peak: tl.tensor, total: tl.tensor
+) -> tl.tensor:
+    """Stores the rows' statistics, and returns the factor that turns their weighted sums into their outputs.
+
+    `total` is the sum of `exp(score - peak)`. It carries a NaN, which a maximum drops.
+    """
     tl.store(results.max_scores + row, tl.where(total == total, peak, total), exists & (results.wants_max != 0))
+    sink = tl.load(results.sinks + h, results.has_sinks != 0, other=float("-inf"))
+    _, shift, shrink = raised(peak, sink)
+    total = total * shrink + tl.exp(sink - shift)
+    tl.store(results.lse + row, shift + tl.log(total), exists)
+    return shrink / total
+
+
+@triton.jit
+def raised(peak: tl.tensor, other: tl.tensor) -> tl.tuple:
+    """The greater of two peaks, what to subtract from scores under it, and how sums under the first one shrink."""
+    new_peak = tl.maximum(peak, other)
+    shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
+    return new_peak, shift, tl.exp(peak - shift)
 
 
 @triton.jit
@@ -120,7 +149,8 @@ def attend_to_split(inputs: Inputs, results: Results, call: Call, spec: tl.const
 
     whole = route_of(call, b, kv_head, 0, call.kv_len, spec)
     live = whole.bounds[KINDS]
-    share = tl.cdiv(live, results.splits)
+    entries_in_tile: tl.constexpr = spec.inner // spec.strip
+    share = tl.cdiv(live, results.splits * entries_in_tile) * entries_in_tile
     first, last = tl.minimum(split * share, live), tl.minimum((split + 1) * share, live)
     route = Route(whole.entries, [tl.minimum(tl.maximum(bound, first), last) for bound in whole.bounds])
     _attend(inputs, results, call, Queries(b, kv_head, h, q, lanes < height), route, split, spec)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ....runtime.triton_launcher import Int32, Pointer
-from .forward import Results, store_statistics
-from .rows import rows_at
+from ....runtime.triton_launcher import AlignedPointer, Int32, Pointer
+from .forward import Results, conclude, raised
+from .rows import SPAN, rows_at
 
 SPLITS_AT_ONCE = tl.constexpr(64)
 COLUMNS_AT_ONCE = tl.constexpr(64)
@@ -19,14 +19,14 @@ class Shares(NamedTuple):
     The sums are taken relative to the greatest of `max_scores`.
     """
 
-    out: Pointer
+    out: AlignedPointer
     lse: Pointer
     max_scores: Pointer
     splits: Int32
     rows: Int32  # in one split
     heads: Int32
     q_len: Int32
-    width: Int32
+    spans: Int32  # of 16 bytes in the width, which tells the compiler that every row is aligned
 
 
 @triton.jit
@@ -34,22 +34,21 @@ def merge(shares: Shares, results: Results) -> None:
     """A program makes some columns of one row."""
     row = tl.program_id(0) % shares.rows
     columns = tl.program_id(0) // shares.rows * COLUMNS_AT_ONCE + tl.arange(0, COLUMNS_AT_ONCE)
+    width = shares.spans * SPAN
     peak, total, weighted = float("-inf"), 0.0, tl.zeros((COLUMNS_AT_ONCE,), tl.float32)
     for first in range(0, shares.splits, SPLITS_AT_ONCE):
         split = first + tl.arange(0, SPLITS_AT_ONCE)
         at, exists = split * shares.rows + row, split < shares.splits
         lse = tl.load(shares.lse + at, exists, other=float("-inf"))
         peaks = tl.load(shares.max_scores + at, exists, other=float("-inf"))
-        in_tile = exists[:, None] & (columns < shares.width)[None, :]
-        out = tl.load(shares.out + at[:, None] * shares.width + columns[None, :], in_tile, other=0.0)
+        in_tile = exists[:, None] & (columns < width)[None, :]
+        out = tl.load(shares.out + at[:, None] * width + columns[None, :], in_tile, other=0.0)
 
-        new_peak = tl.maximum(peak, tl.max(peaks))
-        shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-        weights, shrink = tl.exp(lse - shift), tl.exp(peak - shift)
+        peak, shift, shrink = raised(peak, tl.max(peaks))
+        weights = tl.exp(lse - shift)
         weighted = weighted * shrink + tl.sum(weights[:, None] * out, 0)
-        peak, total = new_peak, total * shrink + tl.sum(weights)
+        total = total * shrink + tl.sum(weights)
 
     b, h, q = row // shares.q_len // shares.heads, row // shares.q_len % shares.heads, row % shares.q_len
-    merged = tl.where(total == 0, 0.0, weighted / total)
-    tl.store(rows_at(results.out, b, h, q, wide=True) + columns, merged, columns < shares.width)
-    store_statistics(results, row, tl.program_id(0) == row, peak, total)
+    merged = tl.where(total == 0, 0.0, weighted * conclude(results, row, h, tl.program_id(0) == row, peak, total))
+    tl.store(rows_at(results.out, b, h, q, wide=True) + columns, merged, columns < width)

@@ -11,6 +11,8 @@ import triton.language as tl
 
 from ....runtime.triton_launcher import AlignedPointer, Int64
 
+SPAN = tl.constexpr(4)  # float32s in 16 bytes
+
 
 @triton.constexpr_function
 def part_edges(width: int) -> tuple[int, ...]:

@@ -2,13 +2,31 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
+from ... import capture_sums
 from .sweep import Call, Position
+
+_FIXED_POINT = tl.constexpr(capture_sums.FIXED_POINT)
 
 
 @triton.jit
 def _add(total: tl.tensor, offsets: tl.tensor, amounts: tl.tensor) -> None:
-    tl.atomic_add(total + tl.broadcast_to(offsets, amounts.shape), amounts, amounts != 0, sem="relaxed")
+    offsets = tl.broadcast_to(offsets, amounts.shape)
+    if total.dtype.element_ty == tl.int64:
+        _add_repeatably(total + 2 * offsets.to(tl.int64), amounts)
+    else:
+        tl.atomic_add(total + offsets, amounts, amounts != 0, sem="relaxed")
+
+
+@triton.jit
+def _add_repeatably(pairs: tl.tensor, amounts: tl.tensor) -> None:
+    """In fixed point, as `capture_sums` describes."""
+    bits = tl.abs(amounts).to(tl.int32, bitcast=True).to(tl.int64)
+    peak = tl.maximum(tl.atomic_max(pairs, bits, bits != 0, sem="relaxed"), bits)
+    scale = (-(peak >> 23) + _FIXED_POINT + 1023 << 52).to(tl.float64, bitcast=True)
+    scaled = libdevice.nearbyint(amounts.to(tl.float64) * scale)
+    tl.atomic_add(pairs + 1, scaled.to(tl.int64), bits != 0, sem="relaxed")
 
 
 @triton.jit

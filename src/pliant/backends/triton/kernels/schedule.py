@@ -10,7 +10,7 @@ from ....runtime.triton_launcher import Int32, Int64, Pointer
 # The kinds of live tile. A ragged one reaches past the end, whatever its blocks are.
 FULL, PARTIAL, RAGGED, KINDS = map(tl.constexpr, range(4))
 
-_LANES = tl.constexpr(256)  # inner tiles looked at together
+_LANES = tl.constexpr(1024)  # inner tiles looked at together
 
 
 class Blocks(NamedTuple):
@@ -101,7 +101,7 @@ def list_tiles(schedule: Schedule, blocks: Blocks, cut: Cut) -> None:
     whole_tiles = tl.where(keys_are_outer, cut.q_len // cut.q_tile, cut.kv_len // cut.kv_tile)
     count = 0
     for kind in range(KINDS):
-        for first in range(0, cut.inner_tiles, _LANES):
+        for first in range(tl.where(kind == RAGGED, whole_tiles, 0), cut.inner_tiles, _LANES):
             lanes = first + tl.arange(0, _LANES)
             inner = tl.minimum(lanes, cut.inner_tiles - 1)
             q, kv = tl.where(keys_are_outer, inner, outer), tl.where(keys_are_outer, outer, inner)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ....runtime.triton_launcher import Float32, Int32
+from .dropout import Dropout
 from .schedule import FULL, KINDS, PARTIAL, RAGGED, Blocks, Schedule, bits_at, schedule_row
 
 # This many heads run side by side: few enough for their keys to share the L2 cache, and enough that the longest
@@ -14,7 +15,7 @@ _SIDE_BY_SIDE = tl.constexpr(8)
 
 
 class Call(NamedTuple):
-    """What every kernel knows of a call. Without a mask, `blocks` and `schedule` are placeholders."""
+    """What every kernel knows of a call. What the call does not have, dropout or a mask, is a placeholder."""
 
     batch: Int32
     heads: Int32
@@ -23,6 +24,7 @@ class Call(NamedTuple):
     kv_len: Int32
     scale: Float32
     captures: tl.tuple
+    dropout: Dropout
     blocks: Blocks
     schedule: Schedule
 
@@ -46,10 +48,10 @@ class Route(NamedTuple):
 class Tile(NamedTuple):
     """An inner tile."""
 
-    start: tl.tensor
     positions: tl.tensor  # past the end, they repeat the last
     exists: tl.tensor
     is_full: tl.tensor  # as far as the mask goes
+    start: tl.tensor  # of its first strip, if it has several
 
 
 @triton.jit
@@ -82,9 +84,9 @@ def _tile(entry: tl.tensor, length: tl.tensor, kind: tl.constexpr, spec: tl.cons
     start = (entry >> 1) * spec.inner
     positions = start + tl.arange(0, spec.inner)
     if kind == RAGGED:
-        return Tile(start, tl.minimum(positions, length - 1), positions < length, (entry & 1) != 0)
+        return Tile(tl.minimum(positions, length - 1), positions < length, (entry & 1) != 0, start)
     else:
-        return Tile(start, positions, tl.full((spec.inner,), True, tl.int1), tl.full((), kind == FULL, tl.int1))
+        return Tile(positions, tl.full((spec.inner,), True, tl.int1), tl.full((), kind == FULL, tl.int1), start)
 
 
 @triton.jit
