@@ -112,6 +112,22 @@ def test_a_scattered_pool_holds_no_trace_of_earlier_nan(backend):
     assert server.cache.free_pages == 1
 
 
+@pytest.mark.parametrize("junk", [math.nan, -math.inf])
+def test_one_sequence_cannot_spoil_its_neighbours(backend, junk):
+    """The pool is one tile, so the two share it."""
+    server = Server(backend, 8)
+    server.start("sound", "spoilt")
+    for count in 65, 1:
+        step, tokens = Step(server.cache, 2, count), {"sound": count, "spoilt": min(count, 40)}
+        q, k, v = server.inputs(tokens, 2, count)
+        k[1, 0, 3:4], v[1, 1, 5:6, 7] = junk, junk
+        step.plan(tokens)
+        step.append(k, v, 1)
+        out = step.attend(q, step.block_mask(), 1, kernel_options=backend.options)
+        server.check({"sound": count}, step, out[:1], q, k, v)
+        assert out[1, 2:, : tokens["spoilt"]].isnan().any(-1).tolist() == [([False] * 5 + [True] * 35)[-count:]] * 2
+
+
 def test_a_batch_that_grows_in_turn_keeps_its_tiles_to_itself():
     server = Server(CPU, 64)
     server.start(*"abcd")

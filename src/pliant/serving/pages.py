@@ -10,7 +10,7 @@ class OutOfPagesError(RuntimeError):
 class Allocator:
     """Counts each page's users, and keeps a sequence's pages together in *groups* for as long as it can.
 
-    A kernel's tile is longer than a small page, and reads all the pages under it. Were those to belong to different
+    A prompt's tile is longer than a small page, and reads all the pages under it. Were those to belong to different
     sequences, as they would if a batch took its pages in turn, most of what it read would be thrown away.
     """
 
@@ -40,8 +40,7 @@ class Allocator:
         for page in pages:
             self.users[page] += 1
 
-    def release(self, pages: Iterable[int]) -> list[int]:
-        """Returns those that nobody uses any longer."""
+    def release(self, pages: Iterable[int]) -> None:
         freed = []
         for page in pages:
             self.users[page] -= 1
@@ -51,4 +50,3 @@ class Allocator:
         for first in {page - page % self.group_size for page in freed}:
             if not any(self.users[first : first + self.group_size]):
                 self.free_groups[first] = None
-        return freed

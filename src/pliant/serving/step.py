@@ -1,5 +1,6 @@
 """`Step`: the device's side of a paged cache."""
 
+import math
 import operator
 from array import array
 from collections.abc import Callable, Hashable, Mapping
@@ -11,11 +12,14 @@ from torch import Tensor
 
 from .. import masks
 from ..attention import flex_attention
+from ..backends.triton import SHORT_QUERY
 from ..create import create_block_mask
 from ..options import FlexKernelOptions
+from ..runtime.tuner import is_capturing
 from ..sparsity.block_mask import BlockMask
 from ..sparsity.combinators import MaskMod, ScoreMod
-from ..sparsity.tile_map import ceil_div, pack_planes
+from ..sparsity.lists import Blocks
+from ..sparsity.tile_map import ceil_div, pack_planes, tile_map_of
 from .paged_cache import PagedCache
 
 _QUERY_BLOCK = 128
@@ -80,7 +84,11 @@ class Step:
         length = (self._max_pages + 1) * cache._page_size
         block_size = min(tokens, _QUERY_BLOCK), cache._page_size  # a block that overhangs the queries is never full
         logical = create_block_mask(in_sequence, rows, heads, tokens, length, self.positions.device, block_size)
-        return self._over_pool(logical, _PooledMask(self, self._plans, in_sequence))
+        is_replayed = _is_in_graph(self.positions)
+        mask = self._over_pool(logical, _PooledMask(self, self._plans, is_replayed, in_sequence))
+        if is_replayed:
+            _share_schedules(mask)
+        return mask
 
     def append(self, key: Tensor, value: Tensor, layer: int = 0) -> None:
         """Stores the new tokens' keys and values, `[rows, Hkv, tokens, head size]`. Padding may hold anything."""
@@ -88,8 +96,9 @@ class Step:
         pools = self._cache._keys[layer].flatten(1, 2), self._cache._values[layer].flatten(1, 2)
         for name, pool, new in zip(("key", "value"), pools, (key, value), strict=True):
             self._check_shape(name, new, pool.shape[0], pool.shape[2])
-        for pool, new in zip(pools, (key, value), strict=True):
-            pool.index_copy_(1, self._slots.flatten(), new.detach().to(pool.dtype).transpose(0, 1).flatten(1, 2))
+        key, value = (new.detach().to(pools[0].dtype).transpose(0, 1).flatten(1, 2) for new in (key, value))
+        for pool, new in zip(pools, _quarantined(key, value), strict=True):
+            pool.index_copy_(1, self._slots.flatten(), new)
 
     def attend(
         self,
@@ -108,6 +117,8 @@ class Step:
         made_by = getattr(block_mask, "mask_mod", None)
         if not isinstance(made_by, _PooledMask) or made_by.step is not self or made_by.plan != self._plans:
             raise ValueError("block_mask must come from this step's `block_mask`, called since its last `plan`")
+        if made_by.is_replayed and not _is_in_graph(query):
+            block_mask._blocks = None  # a later replay would leave this call's schedule stale
         key, value = (pool[layer, None, :, :-1].flatten(2, 3) for pool in (self._cache._keys, self._cache._values))
         pooled = None if score_mod is None else self._pooled_score(score_mod)
         return flex_attention(query, key, value, pooled, block_mask, scale, True, return_lse, kernel_options)
@@ -135,8 +146,12 @@ class Step:
         return pooled
 
     def _over_pool(self, logical: BlockMask, mask_mod: MaskMod) -> BlockMask:
-        """Moves each page's bits to where the page lies, and joins a group of pages into one block."""
-        cache, group = self._cache, self._cache._allocator.group_size
+        """Moves each page's bits to where the page lies, and joins a group of pages into one block.
+
+        A GPU's decoding kernel needs no groups: it puts its tiles together from single pages.
+        """
+        cache, (_, tokens) = self._cache, self.positions.shape
+        group = 1 if tokens <= SHORT_QUERY and not self.positions.is_cpu else cache._allocator.group_size
         partial, full = logical._marks()
         assert full is not None
         marks = torch.stack([partial | full, full])
@@ -144,7 +159,7 @@ class Step:
         by_page = marks.gather(-1, numbers.long()[:, None, None].expand(*marks.shape[:-1], -1))
         live, full = by_page.unflatten(-1, (-1, group))
         planes = pack_planes(live.any(-1), full.all(-1)).flatten(2)
-        lengths = self.positions.shape[1], cache._pages * cache._page_size
+        lengths = tokens, cache._pages * cache._page_size
         block_size = logical.BLOCK_SIZE[0], group * cache._page_size
         return BlockMask._from_planes(planes, lengths, block_size, mask_mod, logical._unbuilt, True)
 
@@ -158,12 +173,34 @@ class Step:
             raise ValueError(f"{name} must be [rows, heads, tokens, head size], {expected}; got {tuple(tensor.shape)}")
 
 
+def _quarantined(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """A token whose value is not finite gets a finite one, and a key of NaN, which spoils only the rows that see it.
+
+    Kernels multiply whole tiles of values, and a weight of zero would not keep a NaN from the other sequences there.
+    """
+    peak = torch.linalg.vector_norm(value, math.inf, -1, keepdim=True)
+    return key.add(peak, alpha=0), value.nan_to_num(0, 0, 0)
+
+
+def _is_in_graph(tensor: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and is_capturing(tensor.device)
+
+
+def _share_schedules(mask: BlockMask) -> None:
+    """A mask that a graph builds keeps no tile map of its own accord, so each layer would list its tiles again."""
+    planes = mask._planes
+    assert planes is not None
+    tiles = tile_map_of(planes, mask.shape, mask.BLOCK_SIZE, planes.device)
+    mask._blocks = Blocks((planes,), mask.BLOCK_SIZE, mask._unbuilt, tiles)
+
+
 @dataclass(frozen=True)
 class _PooledMask:
     """A mask mod over the pool's slots, which remembers the plan that it was made for."""
 
     step: Step
     plan: int
+    is_replayed: bool  # whether a CUDA graph builds the mask
     in_sequence: Callable[..., Any]
 
     def __call__(self, b: Tensor, h: Tensor, q_idx: Tensor, slot: Tensor) -> Any:
