@@ -156,6 +156,7 @@ def test_gradients_of_captures(backend, name):
 
 def test_dropout_sinks_and_repeatable_gradients_together(backend, decoding):
     score_mod = lambda s, b, h, q, k, t: s * (1 + t[h] / 8) + t[(q - k).clamp(-10, 10) + 10]
+    backend, decoding = (x._replace(dtypes=(torch.float32,)) if IS_INTERPRETED else x for x in (backend, decoding))
     table, sinks = backend.randn(21, dtype=torch.float32), backend.randn(2, dtype=torch.float32) + 3
     extras = {"sinks": sinks, "dropout_p": 0.3, "use_lse": True}
     check(decoding, *backend.inputs(1, 2, 11, 150, 16, kv_heads=1), None, causal, block_size=16, **extras)

@@ -10,6 +10,8 @@ from ..compiler.program import Mods
 from ..compiler.tape import Trace
 from ..sparsity.tile_map import TileMap
 
+SHORT_QUERY = 64  # on a GPU, a forward pass of at most this many queries is a decoding step
+
 
 class Dropout(NamedTuple):
     """Which weights a call keeps, after the softmax: `lse` and the maxima ignore it.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import masks
 from ..attention import flex_attention
-from ..backends.triton import SHORT_QUERY
+from ..backends.problem import SHORT_QUERY
 from ..create import create_block_mask
 from ..options import FlexKernelOptions
 from ..runtime.tuner import is_capturing

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 
 from ...errors import ToolchainError
-from ..problem import Gradients, Outputs, Problem, Upstream
+from ..problem import SHORT_QUERY, Gradients, Outputs, Problem, Upstream
 
 NAME = "triton"
 
 _DEVICE_TYPES = ("cuda", "xpu")  # ROCm's devices are called cuda too
 _DTYPES = torch.bfloat16, torch.float16, torch.float32
 _MAX_WIDTH = 576
-SHORT_QUERY = 64
 
 
 def unsupported(problem: Problem) -> str | None:
