@@ -6,7 +6,6 @@ import platform
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import torch
 
@@ -15,7 +14,6 @@ from .backends.dispatch import candidates
 from .errors import ToolchainError
 from .runtime import cache, cuda, host, nvrtc
 
-_ENTRY = re.compile(r"[0-9a-f]{40}\.\w+")  # the cache may have been pointed at a folder that holds other files too
 _DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64
 _COMPILERS = {"cpu": "C++", "hopper": "NVRTC", "triton": "Triton"}  # by back end
 
@@ -35,17 +33,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _cache(action: str) -> Iterator[str]:
-    entries = _entries()
+    entries = cache.entries()
     amount = f"{len(entries)} entries, {sum(path.stat().st_size for path in entries) / 2**20:.1f} MiB"
     if action == "clear":
         for path in entries:
             path.unlink(missing_ok=True)
     yield f"{cache.folder()}: {'removed ' if action == 'clear' else ''}{amount}"
-
-
-def _entries() -> list[Path]:
-    paths = cache.folder().iterdir() if cache.folder().exists() else ()
-    return [path for path in paths if _ENTRY.fullmatch(path.name) and path.is_file()]
 
 
 def _info() -> Iterator[str]:

@@ -14,14 +14,7 @@ def save_source(backend: str, problem: Problem) -> Path | None:
     if backend not in _GENERATORS:
         return None
     generate, suffix = _GENERATORS[backend]
-    text = generate(problem)
-    path = cache.entry_path([text], suffix)
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
-    except OSError:
-        return None
-    return path
+    return cache.save_text(generate(problem), suffix)
 
 
 def _cpu(problem: Problem) -> str:
