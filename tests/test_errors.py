@@ -180,6 +180,12 @@ def test_an_index_that_goes_bad_after_the_mask_is_built(backend, monkeypatch):
     assert_poisons(backend, monkeypatch, [77], naming(10**6, (256,), "q=77"), make_mask=lambda: mask)
 
 
+def test_a_failure_is_named_when_two_checks_excuse_each_other():
+    flags = torch.zeros(4, dtype=torch.bool)
+    with pytest.raises(IndexError, match="index 4 is out of range"):
+        pliant.create_block_mask(lambda b, h, q, k: flags[q] & flags[k], None, None, 8, 8, "cpu")
+
+
 def test_an_empty_capture(backend, monkeypatch):
     table = backend.randn(0)
     assert_poisons(backend, monkeypatch, range(256), naming((0,)), lambda s, b, h, q, k: s + table[k])

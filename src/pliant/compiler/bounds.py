@@ -8,9 +8,8 @@ import torch
 from . import intervals
 from .graph import BATCH, DIAGONAL, HEAD, KEY, QUERY, Node, walk
 from .intervals import Interval, everything
+from .limits import MAX_LENGTH
 from .ops import OPS
-
-MAX_LENGTH = 2**30  # of an axis of attention; leaves a kernel room to add a tile to an int32 position
 
 _STRUCTURAL_RULES: dict[str, intervals.Rule] = {"cast": intervals.converted, "fit": intervals.fitted}
 _universal: weakref.WeakKeyDictionary[Node, Interval] = weakref.WeakKeyDictionary()

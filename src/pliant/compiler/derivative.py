@@ -40,11 +40,20 @@ def differentiate(score: Node, trained: Collection[int]) -> Derivative:
     return Derivative(by_score, tuple(map(Scatter, loads, amounts)))
 
 
+def _is_selected(node: Node) -> bool:
+    return node.op == "where" and node.args[2].is_const(0)
+
+
+def _only_if(taken: Node, share: Node) -> Node:
+    """One selection, however deeply the mod's choices nest."""
+    return where(taken & share.args[0], share.args[1], 0) if _is_selected(share) else where(taken, share, 0)
+
+
 def _shares(node: Node, adjoint: Node) -> tuple[Node | None, ...]:
-    if adjoint.op == "where" and adjoint.args[2].is_const(0):
+    if _is_selected(adjoint):
         # The selection stays outermost, so that a NaN or an infinity in a branch not taken is never multiplied by zero.
         taken, inner, _ = adjoint.args
-        return tuple(None if share is None else where(taken, share, 0) for share in _shares(node, inner))
+        return tuple(None if share is None else _only_if(taken, share) for share in _shares(node, inner))
     if node.op in ("cast", "fit"):
         return (cast(adjoint, node.args[0].dtype),)
     rule = OPS[node.op].derivative if node.op in OPS else None

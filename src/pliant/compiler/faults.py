@@ -1,12 +1,13 @@
 """Explains poison: which index or divisor of which line failed."""
 
+import bisect
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from .graph import INDEX_NAMES, const
-from .lower import Check, lower
+from .lower import Check, Lowered, lower
 from .render_torch import Evaluator
 from .tape import NUMBER_TYPES, Trace
 
@@ -16,15 +17,23 @@ def raise_if_poisoned(trace: Trace, inputs: Mapping[str, Tensor], masked: Tensor
     device = masked.device
     evaluate = Evaluator(inputs, [capture.to(device) for capture in trace.captures], (), device)
     numbers = [const(value, NUMBER_TYPES[type(value)]) for value in trace.numbers]
-    for blame in range(len(lower(trace.entries, numbers).checks)):
-        lowered = lower(trace.entries, numbers, blame=blame)
-        failed = (evaluate(lowered.mask_poisoned) & masked) | (evaluate(lowered.score_poisoned) & scored)
-        if failed.any():
-            check = lowered.checks[blame]
-            failed, *fields = torch.broadcast_tensors(failed, evaluate(check.operand), *map(inputs.get, INDEX_NAMES))
-            first = tuple(failed.nonzero()[0].tolist())
-            operand, *position = (int(field[first]) for field in fields)
-            raise IndexError(_describe(trace, check, operand, position))
+
+    def failures(lowered: Lowered) -> Tensor:
+        return (evaluate(lowered.mask_poisoned) & masked) | (evaluate(lowered.score_poisoned) & scored)
+
+    def failures_up_to(last: int) -> Tensor:
+        return failures(lower(trace.entries, numbers, last_blamed=last))
+
+    lowered = lower(trace.entries, numbers)
+    if failures(lowered).any():
+        # No check is tried alone: in `a[i] & b[j]`, the stand-in for either load could excuse the other.
+        culprit = bisect.bisect_left(range(len(lowered.checks)), True, key=lambda x: bool(failures_up_to(x).any()))
+        check = lowered.checks[culprit]
+        indices = map(inputs.get, INDEX_NAMES)
+        failed, *fields = torch.broadcast_tensors(failures_up_to(culprit), evaluate(check.operand), *indices)
+        first = tuple(failed.nonzero()[0].tolist())
+        operand, *position = (int(field[first]) for field in fields)
+        raise IndexError(_describe(trace, check, operand, position))
 
 
 def _describe(trace: Trace, check: Check, operand: int, position: list[int]) -> str:

@@ -69,15 +69,15 @@ class _Value(NamedTuple):
 
 
 def lower(
-    entries: Sequence[Entry], numbers: Sequence[Node], safety: Sequence[Safety] = (), blame: int | None = None
+    entries: Sequence[Entry], numbers: Sequence[Node], safety: Sequence[Safety] = (), last_blamed: float = math.inf
 ) -> Lowered:
     """
     Args:
         numbers: a constant or a parameter for each of the tape's numbers.
         safety: what is known of each check, in the order of an earlier lowering's `checks`.
-        blame: if given, only that check gives poison.
+        last_blamed: later checks than this one give no poison.
     """
-    lowering = _Lowering(numbers, safety, blame)
+    lowering = _Lowering(numbers, safety, last_blamed)
     in_mask = mask_places(entries)
     for place, entry in enumerate(entries):
         lowering.add(entry, exact=place in in_mask)
@@ -105,8 +105,8 @@ def _fitted(node: Node, dtype: torch.dtype, rounds: bool) -> Node:
 
 
 class _Lowering:
-    def __init__(self, numbers: Sequence[Node], safety: Sequence[Safety], blame: int | None) -> None:
-        self.numbers, self.safety, self.blame = numbers, safety, blame
+    def __init__(self, numbers: Sequence[Node], safety: Sequence[Safety], last_blamed: float) -> None:
+        self.numbers, self.safety, self.last_blamed = numbers, safety, last_blamed
         self.values: list[_Value] = []
         self.checks: list[Check] = []
 
@@ -130,7 +130,7 @@ class _Lowering:
         number = len(self.checks)
         self.checks.append(Check(len(self.values), operand, size))
         safety = self.safety[number] if self.safety else Safety.UNKNOWN
-        return safety, failed if safety is Safety.UNKNOWN and self.blame in (None, number) else FALSE
+        return safety, failed if safety is Safety.UNKNOWN and number <= self.last_blamed else FALSE
 
     def _load(self, slot: int, dtype: torch.dtype, indices: list[_Value], is_empty: bool) -> _Value:
         safe, poison = [], [index.poisoned for index in indices]

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ..errors import warn_once
-from .bounds import MAX_LENGTH, index_ranges, ranges
+from .bounds import index_ranges, ranges
 from .graph import FALSE, Node, Number, const, walk
 from .intervals import Interval
+from .limits import check_extents
 from .lower import Lowered, Safety, lower
 from .narrow import Widths, narrow, widths
 from .render_torch import Evaluator
@@ -137,8 +138,7 @@ def _program_for(
     integers: tuple[int | None, ...],
     geometry: tuple[tuple[torch.dtype, torch.Size, tuple[int, ...]], ...],
 ) -> Program:
-    if max(extents) > MAX_LENGTH:
-        raise ValueError(f"batch size, heads and lengths may not exceed {MAX_LENGTH}, got {extents}")
+    check_extents(extents)
     values = {node: value for node, value in zip(variant.parameters, integers, strict=True) if value is not None}
     for slot, (_, shape, _) in enumerate(geometry):
         values.update({Node("size", torch.int64, value=(slot, d)): size for d, size in enumerate(shape)})

@@ -14,10 +14,8 @@ from torch import Tensor
 from ..errors import ModError
 from ..torch_internals import values_are_unknown
 from .graph import COMPARISONS, DIVISIONS, is_integer
+from .limits import MAX_PATHS, MAX_UNROLLED
 from .tape import NUMBER_TYPES, STORED_TYPES, Tape, current_site, operand_type, untraceable
-
-MAX_PATHS = 64
-MAX_UNROLLED = 256  # elements in one reduction
 
 
 class Traced:
@@ -253,7 +251,20 @@ def _broadcast(function: Callable[..., Symbol], tape: Tape, values: list[Value])
         trailing = zip(index[rank - value.ndim :], value.shape, shape[rank - value.ndim :], strict=True)
         return value.at([i if size == full else 0 for i, size, full in trailing])
 
-    return Vector(tape, shape, lambda index: function(*(element(value, index) for value in values)))
+    return Vector(tape, shape, _recorded_once(lambda index: function(*(element(value, index) for value in values))))
+
+
+def _recorded_once(at: Callable[[Sequence[Any]], Symbol]) -> Callable[[Sequence[Any]], Symbol]:
+    """Otherwise a loop that uses a vector twice in each turn would double the tape each time."""
+    known: dict[tuple[Any, ...], Symbol] = {}
+
+    def recall(index: Sequence[Any]) -> Symbol:
+        key = tuple([(i.place,) if type(i) is Symbol else i for i in index])
+        if key not in known:
+            known[key] = at(index)
+        return known[key].snapshot()
+
+    return recall
 
 
 def subscript(table: Value, key: Any) -> Value:
@@ -317,6 +328,7 @@ def reduce(value: Value, dim: Any, keepdim: bool, combine: Callable[[list[Symbol
     kept = [d for d in range(rank) if keepdim or d not in dims]
 
     def at(index: Sequence[Any]) -> Symbol:
+        value.tape.check_length()  # reductions of reductions multiply
         choices = [range(value.shape[d]) if d in dims else [index[kept.index(d)]] for d in range(rank)]
         return combine([value.at(element) for element in itertools.product(*choices)])
 

@@ -20,8 +20,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import UntraceableError, debugging
+from ..errors import ModError, UntraceableError, debugging
 from .graph import INDEX_NAMES, Number
+from .limits import MAX_CAPTURES, MAX_OPERATIONS, MAX_RANK
 from .ops import OPS, Typing
 
 Entry = tuple[Any, ...]
@@ -131,10 +132,24 @@ class Tape:
                 return slot
         if tensor.dtype not in STORED_TYPES or tensor.layout != torch.strided:
             raise untraceable(f"a {tensor.layout} capture of {tensor.dtype}")
+        if tensor.dim() > MAX_RANK:
+            raise ModError(f"a mod reads a tensor of more than {MAX_RANK} dimensions at {current_site()}")
+        if len(self.captures) == MAX_CAPTURES:
+            raise ModError(
+                f"the mods read more than {MAX_CAPTURES} tensors at {current_site()}. Stack them, and index the stack."
+            )
         self.captures.append(tensor)
         return len(self.captures) - 1
 
+    def check_length(self) -> None:
+        if len(self.entries) > MAX_OPERATIONS:
+            raise ModError(
+                f"the mods take more than {MAX_OPERATIONS} operations, with their loops and reductions unrolled. "
+                "Compute a table with PyTorch beforehand, and index it."
+            )
+
     def finish(self, score: int, mask: int) -> Trace:
+        self.check_length()
         entries = (*self.entries, ("cast", self.entries[0][1], score), ("cast", torch.bool, mask))
         return Trace(entries, tuple(self.numbers), tuple(self.captures), self.sites)
 
