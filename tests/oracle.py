@@ -94,7 +94,7 @@ def check(backend, q, k, v, score_mod=None, mask_mod=None, *, trained=(), block_
     """Holds pliant's output, lse and every gradient to the oracle, and returns them.
 
     `score_mod` takes the `trained` tensors after its five arguments. Options: `scale`, `block_size`, `use_lse`,
-    `sinks` (whose gradient comes last), and `dropout_p` (under the reference's pattern).
+    `sinks` (whose gradient comes last), `dropout_p` (under the reference's pattern), and `judge` for `assert_accurate`.
     """
     sinks, dropout_p, factors = options.get("sinks"), options.get("dropout_p", 0.0), None
     scale, batch, heads = options.get("scale"), *q.shape[:2]
@@ -124,8 +124,9 @@ def check(backend, q, k, v, score_mod=None, mask_mod=None, *, trained=(), block_
     got = outputs_and_gradients(ours, tensors, seeds)
     exact = outputs_and_gradients(dense, [x.double() for x in tensors], seeds)
     plain = outputs_and_gradients(dense, tensors, seeds) if q.itemsize == 2 else exact
+    judge = options.get("judge", assert_accurate)
     names = ["out", "lse", "dq", "dk", "dv", *(f"grad of capture {i}" for i in range(len(trained)))]
     for i, name in enumerate(names if sinks is None else [*names, "grad of sinks"]):
-        assert_accurate(name, *(torch.stack([draw[i] for draw in way]) for way in (got, exact, plain)), q.dtype)
+        judge(name, *(torch.stack([draw[i] for draw in way]) for way in (got, exact, plain)), q.dtype)
     assert [x.dtype for x in got[0][2:]] == [x.dtype for x in tensors]
     return list(got[0])

@@ -1,14 +1,19 @@
-"""Random mods against PyTorch running the same code. For a long run, set PLIANT_EXAMPLES=10000."""
+"""Random mods against PyTorch running the same code. PLIANT_EXAMPLES sets their number."""
 
+# ruff: noqa: F811
+
+import functools
+import importlib
 import operator
-import os
 
+import pytest
 import torch
-from hypothesis import given, settings
+from every_backend import backend  # noqa: F401
+from hypothesis import given
 from hypothesis import strategies as st
-from oracle import grid
+from oracle import check, grid
+from random_mods import SIZE, as_mod, as_score_mod, batches, floats, integers, masks, scores, seeded
 
-import pliant
 from pliant.compiler.bounds import index_ranges, ranges
 from pliant.compiler.dense import DenseMod
 from pliant.compiler.derivative import differentiate
@@ -17,6 +22,7 @@ from pliant.compiler.graph import INDEX_NAMES, walk
 from pliant.compiler.program import bind
 from pliant.compiler.tracer import trace
 from pliant.sparsity import torch_builder
+from pliant.sparsity.build import build_planes
 from pliant.sparsity.summaries import Geometry
 from pliant.sparsity.tile_map import unpack_planes
 
@@ -24,151 +30,85 @@ CPU = torch.device("cpu")
 EXTENTS = 2, 2, 23, 29
 POSITIONS = [x.expand(EXTENTS) for x in grid(*EXTENTS, CPU)]
 INPUTS = dict(zip(INDEX_NAMES, POSITIONS, strict=True))
-seeded = settings(
-    max_examples=int(os.environ.get("PLIANT_EXAMPLES", 150)), derandomize=True, deadline=None, database=None
-)
-
-generator = torch.Generator().manual_seed(0)
-SIZE = 31
-TABLES = {
-    "sorted": (torch.arange(SIZE) // 6).int(),
-    "small": torch.randint(-128, 128, (SIZE,), generator=generator).to(torch.int8),
-    "bytes": torch.randint(0, 256, (SIZE,), generator=generator).to(torch.uint8),
-    "large": torch.randint(-(2**31), 2**31, (SIZE,), generator=generator).int(),
-    "huge": torch.randint(-(2**62), 2**62, (SIZE,), generator=generator) * 2,
-    "times": torch.rand(SIZE, generator=generator).cumsum(0),
-    "coarse": torch.randn(SIZE, generator=generator).bfloat16(),
-    "wild": torch.tensor([0.0, -0.0, 1e38, -1e38, torch.inf, -torch.inf, torch.nan, 1.5] * 4)[:SIZE],
-    "trained": torch.randn(SIZE, generator=generator, dtype=torch.float64).requires_grad_(),
-}
-
-# A program is a tree of tuples: a name in OPERATIONS, and its operands.
-FROM_PYTHON = "add sub mul neg abs and_ or_ xor invert lt le gt ge eq ne floordiv mod truediv rshift lshift"
-FROM_TORCH = "minimum maximum where floor sqrt log tanh sin sigmoid erf relu"
-OPERATIONS = {
-    **{name: getattr(operator, name) for name in FROM_PYTHON.split()},
-    **{name: getattr(torch, name) for name in FROM_TORCH.split()},
-    "trunc": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
-    "nonzero": lambda a: a | 1,
-    "clamp": lambda a, low, span: a.clamp(low, low + span),
-    "load": lambda name, index: TABLES[name][index.long() % SIZE],
-    "direct": lambda name, index: TABLES[name][index],
-    "to": lambda a, dtype: a.to(dtype),
-    "positive": lambda a: a * a + 1,
-    "softplus": torch.nn.functional.softplus,
-}
+SETTINGS = seeded("PLIANT_EXAMPLES", 150)
 
 
-def run(tree, inputs):
-    if not isinstance(tree, tuple):
-        return tree
-    name, *operands = tree
-    return inputs[name] if name in inputs else OPERATIONS[name](*(run(operand, inputs) for operand in operands))
+def agreeing(trees, device):
+    """A mask that is true where the programs have exactly the values that PyTorch gives them."""
+    expected = [as_mod(tree)(*POSITIONS).contiguous().to(device) for tree in trees]
+
+    def mask_mod(*position):
+        pairs = [
+            (as_mod(tree, device)(*position), table[position]) for tree, table in zip(trees, expected, strict=True)
+        ]
+        return functools.reduce(operator.and_, [(a == b) | ((a != a) & (b != b)) for a, b in pairs])
+
+    return mask_mod
 
 
-def node(names, *operands):
-    return st.tuples(st.sampled_from(names.split()), *operands)
+def assert_builds(build, mask_mod, dense, block_size, device, note=None):
+    geometry = Geometry(EXTENTS[:2], EXTENTS[2:], block_size, torch.empty(0, device=device).device)
+    planes = build(DenseMod(mask_mod, EXTENTS, geometry.device), geometry)
+    padding = 0, -EXTENTS[3] % block_size[1], 0, -EXTENTS[2] % block_size[0]
+    blocks = torch.nn.functional.pad(dense, padding).unflatten(3, (-1, block_size[1])).unflatten(2, (-1, block_size[0]))
+    live, full = unpack_planes(planes.cpu(), geometry.grid[1])
+    assert torch.equal(live, blocks.any((3, 5))) and torch.equal(full, blocks.all((3, 5))), note
 
 
-def one_of(*values):
-    return st.sampled_from(values)
+@pytest.fixture
+def build(backend):
+    """The builder whose renderer is the back end's."""
+    if backend.name == "TRITON":
+        return importlib.import_module("pliant.sparsity.triton_builder").build_planes
+    return torch_builder.build_planes if backend.name == "REFERENCE" else build_planes
 
 
-def nested(leaves, extend):
-    return st.recursive(leaves, extend, max_leaves=5)
+def share(backend, here, on_a_gpu):
+    """A GPU's compilers are slow, so it gets a smaller share of the examples."""
+    return max(SETTINGS.max_examples // (here if backend.device == "cpu" else on_a_gpu), 2)
 
 
-indices = node("q kv q kv b h")
-literals = st.integers(-9, 40) | one_of(127, 2**16, 2**30, -(2**30))
-integer_tables = one_of("sorted", "small", "bytes", "large", "huge")
-integers = nested(
-    indices | node("sub", indices, indices) | node("direct", integer_tables, indices | node("sub", indices, indices)),
-    lambda x: (
-        node("add sub mul and_ or_ xor minimum maximum", x, x)
-        | node("add sub mul and_", x, st.integers(0, 100))
-        | node("add mul", node("to", x, one_of(torch.int32, torch.int64)), literals)
-        | node("floordiv mod trunc", x, st.integers(1, 12) | node("nonzero", x))
-        | node("floordiv mod trunc", node("to", x, st.just(torch.int64)), st.integers(-5, -1))
-        | node("rshift lshift", x, st.integers(0, 7))
-        | node("neg abs invert", x)
-        | node("clamp", x, st.integers(0, 9), st.integers(0, 9))
-        | node("load", integer_tables, x)
-        | node("to", x, one_of(torch.int8, torch.uint8, torch.int32, torch.int64))
-        | node("where", node("lt eq", x, x), x, x)
-    ),
-)
-floats = nested(
-    node("direct", one_of("times", "coarse", "wild"), indices) | node("truediv", integers, one_of(2, 3.0, -7)),
-    lambda x: (
-        node("add sub mul truediv minimum maximum", x, x)
-        | node("add mul", x, one_of(0.5, -2.0, 0.0))
-        | node("neg abs floor sqrt", x)
-        | node("where", node("lt", x, x), x, x)
-    ),
-)
-comparisons = "lt le gt ge eq ne"
-masks = nested(
-    node(comparisons, integers, integers | st.integers(0, 30)) | node(comparisons, floats, floats | one_of(0.0, 2.5)),
-    lambda x: node("and_ or_ xor", x, x) | node("invert", x) | node("where", x, x, x),
-)
-scores = nested(
-    node("score") | node("load", st.just("trained"), integers),
-    lambda x: (
-        node("add sub mul minimum maximum", x, x)
-        | node("truediv", x, node("positive", x) | one_of(3, -0.25))
-        | node("mul add", x, one_of(2.0, -0.5))
-        | node("tanh sin sigmoid erf relu softplus neg abs", x)
-        | node("log sqrt", node("positive", x))
-        | node("clamp", x, st.just(-0.5), st.just(1.25))
-        | node("where", node("lt", indices, indices) | node("gt", x, st.just(0.1)), x, x)
-    ),
-)
-
-
-def mask_mod(tree):
-    return lambda *position: run(tree, dict(zip(INDEX_NAMES, position, strict=True)))
-
-
-@seeded
-@given(masks)
-def test_a_graph_keeps_the_values_of_its_mod_and_bounds_contain_them(tree):
-    mods = bind(trace(None, mask_mod(tree), torch.float32, CPU), EXTENTS)
+@SETTINGS
+@given(masks, st.tuples(st.integers(1, 12), st.integers(1, 12)))
+def test_a_masks_graph_keeps_its_values_and_its_bounds_contain_them(tree, block_size):
+    mods, dense = bind(trace(None, as_mod(tree), torch.float32, CPU), EXTENTS), as_mod(tree)(*POSITIONS)
     evaluate = mods.evaluator(CPU, INPUTS)
-    assert torch.equal(evaluate(mods.program.visible).expand(EXTENTS), run(tree, INPUTS))
+    assert torch.equal(evaluate(mods.program.visible).expand(EXTENTS), dense)
     assert not evaluate(mods.program.poisoned).any()
     for part, (low, high) in ranges(walk(mods.program.visible), index_ranges(*EXTENTS)).items():
         if not part.dtype.is_floating_point:
             assert low <= evaluate(part).min().item() and evaluate(part).max().item() <= high, part
+    assert_builds(torch_builder.build_planes, as_mod(tree), dense, block_size, "cpu")
 
 
-@seeded
-@given(masks, st.tuples(st.integers(1, 12), st.integers(1, 12)))
-def test_built_blocks_equal_those_of_the_dense_mask(tree, block_size):
-    geometry = Geometry(EXTENTS[:2], EXTENTS[2:], block_size, CPU)
-    planes = torch_builder.build_planes(DenseMod(mask_mod(tree), EXTENTS, CPU), geometry)
-    padding = 0, -EXTENTS[3] % block_size[1], 0, -EXTENTS[2] % block_size[0]
-    blocks = torch.nn.functional.pad(run(tree, INPUTS), padding).unflatten(3, (-1, block_size[1]))
-    blocks = blocks.unflatten(2, (-1, block_size[0]))
-    live, full = unpack_planes(planes, geometry.grid[1])
-    assert torch.equal(live, blocks.any((3, 5))) and torch.equal(full, blocks.all((3, 5)))
+@pytest.mark.parametrize("values", [integers, floats], ids=["integers", "floats"])
+def test_each_renderer_gives_pytorchs_very_values(backend, build, values):
+    everywhere = torch.ones(EXTENTS, dtype=torch.bool)
+    for trees in batches(values, share(backend, 2, 6), 25):
+        try:
+            assert_builds(build, agreeing(trees, backend.device), everywhere, EXTENTS[2:], backend.device)
+        except AssertionError:
+            for tree in trees:
+                assert_builds(build, agreeing([tree], backend.device), everywhere, EXTENTS[2:], backend.device, tree)
+            raise
 
 
-@settings(seeded, max_examples=seeded.max_examples // 10)  # each costs a C++ compile
-@given(masks)
-def test_rendered_c_agrees_at_every_position(tree):
-    mask = pliant.create_block_mask(mask_mod(tree), *EXTENTS, CPU, BLOCK_SIZE=1)
-    assert torch.equal(mask.to_dense().bool(), run(tree, INPUTS))
+def test_each_builder_finds_the_blocks_of_the_dense_mask(backend, build):
+    for number, (tree,) in enumerate(batches(masks, share(backend, 30, 50), 1)):
+        block_size = 4 + number % 9, 12 - number % 7
+        assert_builds(build, as_mod(tree, backend.device), as_mod(tree)(*POSITIONS), block_size, backend.device, tree)
 
 
-@seeded
+@SETTINGS
 @given(scores)
 def test_derivatives_agree_with_autograd_and_the_folded_exponent_with_the_score(tree):
+    generator = torch.Generator().manual_seed(0)
     score, grad = torch.randn(2, *EXTENTS, generator=generator, dtype=torch.float64)
-    expected = run(tree, INPUTS | {"score": score.requires_grad_()})
-    by_score, by_table = torch.autograd.grad(expected, [score, TABLES["trained"]], grad, materialize_grads=True)
+    trained = torch.randn(SIZE, generator=generator, dtype=torch.float64, requires_grad=True)
+    expected = as_score_mod(tree)(score.requires_grad_(), *POSITIONS, trained)
+    by_score, by_table = torch.autograd.grad(expected, [score, trained], grad, materialize_grads=True)
 
-    score_mod = lambda s, *position: run(tree, dict(zip(INDEX_NAMES, position, strict=True), score=s))
-    mods = bind(trace(score_mod, None, torch.float64, CPU), EXTENTS)
+    mods = bind(trace(lambda *at: as_score_mod(tree)(*at, trained), None, torch.float64, CPU), EXTENTS)
     evaluate = mods.evaluator(CPU, INPUTS | {"score": score, "grad": grad})
     derivative = differentiate(mods.program.score, [i for i, x in enumerate(mods.captures) if x.requires_grad])
     total = torch.zeros(SIZE, dtype=torch.float64)
@@ -181,3 +121,18 @@ def test_derivatives_agree_with_autograd_and_the_folded_exponent_with_the_score(
     logit, factor = map(on_raw, exponent_of(mods.program.score, scale_is_positive=True))
     assert factor > 0
     torch.testing.assert_close((logit * factor / 1.4426950408889634).expand(EXTENTS), expected)
+
+
+def test_each_back_end_trains_through_random_scores(backend):
+    """The raw scores are multiples of 1/8, so that every dtype finds the same ties."""
+    dtype = torch.float32 if torch.float32 in backend.dtypes else backend.dtypes[0]
+    for trees in batches(scores, share(backend, 20, 50), 3):
+        mods = [as_score_mod(tree, backend.device) for tree in trees]
+        q, k, v = backend.inputs(*EXTENTS, dtype=dtype)
+        q, k = ((x * 2).round().clamp(-4, 4) * (torch.arange(64, device=x.device) == 0) for x in (q, k))
+        score_mod = lambda s, *rest, mods=mods: s + sum(mod(s, *rest).tanh() for mod in mods)
+        try:
+            check(backend, q, k, v, score_mod, trained=[backend.randn(SIZE, dtype=torch.float32)], use_lse=True)
+        except AssertionError as error:
+            error.add_note(repr(trees))
+            raise

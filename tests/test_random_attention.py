@@ -1,0 +1,62 @@
+"""Random calls against the oracle. PLIANT_CASES sets how many each test tries."""
+
+# ruff: noqa: F811
+
+import pytest
+import torch
+from conftest import HALF_DTYPES, NEEDS_GPU, NEEDS_HOPPER, Backend
+from every_backend import IS_INTERPRETED, backend  # noqa: F401
+from hypothesis import Phase, event, given, settings
+from hypothesis import strategies as st
+from random_attention import cases, check_case
+from random_mods import seeded
+
+HOPPER, TRITON = Backend("FLASH", "cuda", HALF_DTYPES), Backend("TRITON", "cuda", (*HALF_DTYPES, torch.float32))
+PLAIN = {"score": None, "dropout_p": 0.0, "has_sinks": False, "is_deterministic": False, "scale": None}
+DOCUMENTS = st.sampled_from(["documents", "lists"])  # which share a mod
+DROPPING = st.sampled_from([0.1, 0.5])
+WHOLE_TILES = st.tuples(*[st.sampled_from([128, 256])] * 2)
+ODD_BLOCKS = st.tuples(*[st.integers(0, 90).map(lambda n: 2 * n + 1)] * 2)
+
+# On a GPU, each test keeps to what a few kernels can do.
+# fmt: off
+KERNELS = {
+    "hopper-dense": (HOPPER, {"dtype": torch.float16, "widths": (128, 128), "mask": None}),
+    "hopper-band": (HOPPER, {"widths": (64, 64), "mask": "band", "has_sinks": st.booleans()}),
+    "hopper-lists": (HOPPER, {"widths": (128, 128), "mask": DOCUMENTS, "is_deterministic": st.booleans()}),
+    "hopper-gathered": (HOPPER, {"widths": (192, 128), "mask": "gathered", "dropout_p": DROPPING}),
+    "hopper-capped": (HOPPER, {"widths": (256, 256), "mask": "band", "score": "capped", "scale": -0.05}),
+    "hopper-relative": (HOPPER, {"widths": (40, 56), "mask": DOCUMENTS, "score": "relative", "dropout_p": DROPPING}),
+    "hopper-matrix": (HOPPER, {"widths": (96, 32), "mask": "band", "score": "matrix", "is_deterministic": True}),
+    "triton-band": (TRITON, {"widths": (128, 128), "mask": "band", "block_size": WHOLE_TILES, "has_sinks": True}),
+    "triton-lists": (TRITON, {"dtype": torch.float32, "widths": (20, 33), "mask": DOCUMENTS, "block_size": ODD_BLOCKS}),
+    "triton-relative": (TRITON, {"widths": (64, 64), "mask": None, "score": "relative", "dropout_p": DROPPING,
+                                 "is_deterministic": st.booleans()}),
+}
+# fmt: on
+
+
+def try_cases(backend, strategy, count, **options):
+    @settings(seeded("PLIANT_CASES", count), **options)
+    @given(strategy)
+    def holds(case):
+        event(f"draws: {check_case(backend, case)}")
+
+    holds()
+
+
+def test_any_call(backend):
+    if backend.device == "cuda" and backend.name != "REFERENCE":
+        pytest.skip("each call would compile")
+    if IS_INTERPRETED:
+        try_cases(backend, cases(backend.dtypes, 140, most_heads=2, dtype=torch.float32, group=st.integers(1, 2)), 3)
+    else:
+        try_cases(backend, cases(backend.dtypes, 300), 12)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=NEEDS_HOPPER if name.startswith("hopper") else NEEDS_GPU) for name in KERNELS]
+)
+def test_many_shapes_on_few_kernels(name):
+    backend, fixed = KERNELS[name]
+    try_cases(backend, cases(backend.dtypes[:1], 700, **PLAIN | fixed), 100, phases=[Phase.generate])
