@@ -12,7 +12,7 @@ from every_backend import backend  # noqa: F401
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import check, grid
-from random_mods import SIZE, as_mod, as_score_mod, batches, floats, integers, masks, scores, seeded
+from random_mods import SIZE, as_mod, as_score_mod, batches, floats, integers, masks, node, scores, seeded
 
 from pliant.compiler.bounds import index_ranges, ranges
 from pliant.compiler.dense import DenseMod
@@ -79,6 +79,27 @@ def test_a_masks_graph_keeps_its_values_and_its_bounds_contain_them(tree, block_
         if not part.dtype.is_floating_point:
             assert low <= evaluate(part).min().item() and evaluate(part).max().item() <= high, part
     assert_builds(torch_builder.build_planes, as_mod(tree), dense, block_size, "cpu")
+
+
+def wrapping(tree):
+    """The program with every index wrapped into its table."""
+    if not isinstance(tree, tuple):
+        return tree
+    return "load" if tree[0] == "direct" else tree[0], *map(wrapping, tree[1:])
+
+
+@SETTINGS
+@given(
+    node("mul", integers.map(wrapping), node("q kv") | st.just(3)),
+    st.lists(st.sampled_from([2**15, 2**16, 2**30]), min_size=2, max_size=2),
+)
+def test_narrowed_arithmetic_keeps_its_values_at_the_ends_of_long_sequences(tree, lengths):
+    b, h, q, kv = grid(1, 1, 6, 6, CPU)
+    q, kv = (torch.where(x < 3, x, length + x - 6) for x, length in zip((q, kv), lengths, strict=True))
+    residue = lambda *position: as_mod(tree)(*position).long() % 1000003
+    mods = bind(trace(lambda s, *position: residue(*position), None, torch.float64, CPU), (1, 1, *lengths))
+    got = mods.evaluator(CPU, dict(zip(INDEX_NAMES, (b, h, q, kv), strict=True)))(mods.program.score)
+    assert (got == residue(b, h, q, kv)).all()
 
 
 @pytest.mark.parametrize("values", [integers, floats], ids=["integers", "floats"])
