@@ -178,8 +178,8 @@ def _quarantined(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
 
     Kernels multiply whole tiles of values, and a weight of zero would not keep a NaN from the other sequences there.
     """
-    peak = torch.linalg.vector_norm(value, math.inf, -1, keepdim=True)
-    return key.add(peak, alpha=0), value.nan_to_num(0, 0, 0)
+    witness = value if value.shape == key.shape else torch.linalg.vector_norm(value, math.inf, -1, keepdim=True)
+    return key.add(witness, alpha=0), value.nan_to_num(0, 0, 0)
 
 
 def _is_in_graph(tensor: Tensor) -> bool:
