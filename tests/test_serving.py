@@ -131,7 +131,11 @@ def test_one_sequence_cannot_spoil_its_neighbours(backend, junk):
 def test_nor_with_values_of_another_size(device):
     cache = PagedCache(2, 16, max_length=16, kv_heads=1, head_size=16, value_size=24, device=device)
     cache.reserve("sound"), cache.reserve("spoilt")
-    step, (q, k), v = Step(cache, 2), torch.randn(2, 2, 1, 1, 16, device=device), torch.randn(2, 1, 1, 24, device=device)
+    step, (q, k), v = (
+        Step(cache, 2),
+        torch.randn(2, 2, 1, 1, 16, device=device),
+        torch.randn(2, 1, 1, 24, device=device),
+    )
     v[1, ..., 20] = math.inf
     step.plan({"sound": 1, "spoilt": 1})
     step.append(k, v)

@@ -78,8 +78,8 @@ def test_a_trained_bucketed_bias_in_float32(gpu):
 def test_dropout_repeatable_gradients_and_strips(gpu, monkeypatch):
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     bias = torch.zeros(256, requires_grad=True)
-    attend((16, 16), score_mod=lambda s, b, h, q, k: s + bias[k], dropout_p=0.1)
-    attend((16, 16), mask_mod=causal, q_len=1, block_size=16, backward=False, dropout_p=0.1)
+    attend((128, 128), score_mod=lambda s, b, h, q, k: s + bias[k], dropout_p=0.1)
+    attend((128, 128), mask_mod=causal, q_len=1, block_size=16, backward=False, dropout_p=0.1)
     assert_launched(gpu, *TRAINING, "list_tiles", "attend_to_split", "merge")
 
 

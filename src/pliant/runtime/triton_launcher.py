@@ -66,6 +66,7 @@ class Options(NamedTuple):
     num_warps: int = 4
     num_stages: int = 1
     enable_fp_fusion: bool = True
+    launch_pdl: bool = False  # see `Gpu.launches_early`
 
 
 _PLAIN = Options()
@@ -94,6 +95,11 @@ class Gpu:
     def has_ptx(self) -> bool:
         """Whether kernels may use the instructions of NVIDIA's cards since Ampere."""
         return self.chip.target.backend == "cuda" and self.chip.target.arch >= 80
+
+    @property
+    def launches_early(self) -> bool:
+        """Whether a kernel can be set up while the one before it drains. It must then start with `gdc_wait`."""
+        return self.has_ptx and self.chip.target.arch >= 90
 
     @functools.cached_property
     def stream(self) -> Callable[[], int]:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ...runtime import tuner
-from ...runtime.triton_launcher import ALIGNMENT, gpu_of
+from ...runtime.triton_launcher import ALIGNMENT, Options, gpu_of
 from ...sparsity.tile_map import ceil_div
 from ..problem import Outputs, Problem, empty_in_order_of
 from .kernels.forward import Inputs
-from .kernels.merge import COLUMNS_AT_ONCE, Shares, merge
+from .kernels.merge import Merging, Shares, merge
 from .kernels.rows import View
 from .operands import any_is_wide, in_place, new_results, readable
 from .step import Built, Step, allows_tf32
@@ -73,7 +73,9 @@ class _Plan:
         row = width * torch.float32.itemsize // ALIGNMENT
         self.split_steps = heads * q_len * row, q_len * row, row
         self.merged = self.splits, batch * heads * q_len, heads, q_len, row
-        self.merging_programs = batch * heads * q_len * ceil_div(width, COLUMNS_AT_ONCE.value)
+        self.merging = Merging(*((8, 128) if self.splits <= 8 else (64, 64)), self.gpu.launches_early)
+        self.merging_programs = batch * heads * q_len * ceil_div(width, self.merging.columns)
+        self.merger: Any = None
         self.built: Built | None = None
 
     def run(self, problem: Problem) -> Outputs:
@@ -87,8 +89,7 @@ class _Plan:
             shares = torch.empty((*self.split_shape, written.data.shape[3]), dtype=torch.float32, device=self.device)
             found = new_results(View(shares, *self.split_steps), self.split_shape, problem.wants_max, None, self.splits)
             self._attend(problem, inputs, found)
-            operands = Shares(shares, found.lse, found.max_scores, *self.merged), results
-            self.gpu.run(merge, self.merging_programs, operands, self.dtype)
+            self._merge(Shares(shares, found.lse, found.max_scores, *self.merged), results, self.merging)
         return Outputs(written.data, results.lse, results.max_scores if problem.wants_max else None)
 
     def _attend(self, problem: Problem, *operands: Any) -> None:
@@ -96,3 +97,8 @@ class _Plan:
             step = Step(Role.DECODE, problem, operands, self.splits * self.slices, self.rows, self.wide)
             self.built = step.select()
         self.built.launch(problem, operands, self.splits * self.slices, self.rows)
+
+    def _merge(self, *arguments: Any) -> None:
+        if self.merger is None:
+            self.merger = self.gpu.kernel(merge, arguments, Options(launch_pdl=self.merging.starts_early))
+        self.gpu.launch(self.merger, self.merging_programs, arguments)

@@ -50,6 +50,7 @@ class Spec(Constant):
     strip: tl.constexpr
     twice: bool
     has_dropout: bool
+    starts_early: bool
 
 
 class Class(NamedTuple):
@@ -164,10 +165,10 @@ class Step:
         kind, work, mods = self.kind, self.kind.work, self._mods()
         masking = kind.has_mask, work.straddles(config)
         sides = tl.constexpr(config.outer), tl.constexpr(config.inner), tl.constexpr(work.strip(config))
-        policies = bool(config.twice), self.extras.has_dropout
+        policies = bool(config.twice), self.extras.has_dropout, self.role is Role.DECODE and self.gpu.launches_early
         spec = Spec(*mods[:3], work.qk_width, work.v_width, *masking, kind.wide, self._precision(), *sides, *policies)
         arguments = *self.operands, _call_of(self.problem, self.gpu, self.role, spec), spec
-        options = Options(config.warps, config.stages, mods.may_fuse)
+        options = Options(config.warps, config.stages, mods.may_fuse, spec.starts_early)
         return Built(self.gpu, self.role, config, self.gpu.kernel(_KERNELS[self.role], arguments, options), spec)
 
     def trial(self, kernel: Built) -> None:

@@ -140,6 +140,8 @@ def attend(inputs: Inputs, results: Results, call: Call, spec: tl.constexpr) -> 
 @triton.jit
 def attend_to_split(inputs: Inputs, results: Results, call: Call, spec: tl.constexpr) -> None:
     """The rows are all the queries of all the heads that share these keys, and they see one share of the live tiles."""
+    if spec.starts_early:
+        tl.extra.cuda.gdc_wait()
     height, kv_heads = call.q_len * call.group, call.heads // call.group
     tiles = tl.cdiv(height, spec.outer)
     tile, owner = tl.program_id(0) % tiles, tl.program_id(0) // tiles

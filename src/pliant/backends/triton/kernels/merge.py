@@ -1,16 +1,23 @@
 """Joins what the splits of a decoding step have found, weighing each by its lse."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from ....runtime.triton_launcher import AlignedPointer, Int32, Pointer
+from ....runtime.triton_launcher import AlignedPointer, Constant, Int32, Pointer
 from .forward import Results, conclude, raised
 from .rows import SPAN, rows_at
 
-SPLITS_AT_ONCE = tl.constexpr(64)
-COLUMNS_AT_ONCE = tl.constexpr(64)
+
+@dataclass(frozen=True)
+class Merging(Constant):
+    """The sides of the tile of shares that a program reads at once."""
+
+    splits: int
+    columns: int
+    starts_early: bool
 
 
 class Shares(NamedTuple):
@@ -30,14 +37,16 @@ class Shares(NamedTuple):
 
 
 @triton.jit
-def merge(shares: Shares, results: Results) -> None:
+def merge(shares: Shares, results: Results, tile: tl.constexpr) -> None:
     """A program makes some columns of one row."""
+    if tile.starts_early:
+        tl.extra.cuda.gdc_wait()
     row = tl.program_id(0) % shares.rows
-    columns = tl.program_id(0) // shares.rows * COLUMNS_AT_ONCE + tl.arange(0, COLUMNS_AT_ONCE)
+    columns = tl.program_id(0) // shares.rows * tile.columns + tl.arange(0, tile.columns)
     width = shares.spans * SPAN
-    peak, total, weighted = float("-inf"), 0.0, tl.zeros((COLUMNS_AT_ONCE,), tl.float32)
-    for first in range(0, shares.splits, SPLITS_AT_ONCE):
-        split = first + tl.arange(0, SPLITS_AT_ONCE)
+    peak, total, weighted = float("-inf"), 0.0, tl.zeros(columns.shape, tl.float32)
+    for first in range(0, shares.splits, tile.splits):
+        split = first + tl.arange(0, tile.splits)
         at, exists = split * shares.rows + row, split < shares.splits
         lse = tl.load(shares.lse + at, exists, other=float("-inf"))
         peaks = tl.load(shares.max_scores + at, exists, other=float("-inf"))
