@@ -188,6 +188,7 @@ def test_decoding_under_masks_that_differ_by_head_and_by_query(decoding):
     inputs = decoding.inputs(2, 4, 5, 400, 24, kv_heads=2)
     check_forward(decoding, *inputs, mask_mod=lambda b, h, q, k: (k < 130 * h + b) & (q != 3))
     check_forward(decoding, *inputs, mask_mod=lambda b, h, q, k: k // 50 == q, block_size=(2, 50))
+    check_forward(decoding, *inputs, mask_mod=lambda b, h, q, k: (k // 16 + h) % 3 == q, block_size=(2, 16))
 
 
 @pytest.mark.parametrize("block_size", [16, 96])

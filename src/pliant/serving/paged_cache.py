@@ -22,8 +22,8 @@ class _Sequence:
 class PagedCache:
     """The keys and values of many sequences, in one pool of pages. A `Step` appends to it, and attends to it.
 
-    A sequence is named by any hashable value. Every value in the pool is finite, so what a sequence cannot see
-    has no effect on it.
+    A sequence is named by any hashable value. Every slot that holds no token is zero, and every value is finite:
+    kernels multiply whole tiles, and a weight of zero would not cancel a NaN.
 
     Args:
         pages, page_size: the pool holds `pages * page_size` tokens. A page has at least 16.
@@ -89,9 +89,12 @@ class PagedCache:
 
     def free(self, sequence: Hashable) -> None:
         """Ends a sequence, and takes back the pages that no fork shares."""
-        self._allocator.release(self._find(sequence).pages)
+        freed = self._allocator.release(self._find(sequence).pages)
         del self._sequences[sequence]
         self._epoch += 1
+        pages = torch.tensor(freed, dtype=torch.int64, device=self._keys.device)
+        for pool in self._keys, self._values:
+            pool.index_fill_(2, pages, 0)
 
     def _find(self, sequence: Hashable) -> _Sequence:
         if sequence not in self._sequences:

@@ -40,7 +40,8 @@ class Allocator:
         for page in pages:
             self.users[page] += 1
 
-    def release(self, pages: Iterable[int]) -> None:
+    def release(self, pages: Iterable[int]) -> list[int]:
+        """Returns those that nobody uses any longer."""
         freed = []
         for page in pages:
             self.users[page] -= 1
@@ -50,3 +51,4 @@ class Allocator:
         for first in {page - page % self.group_size for page in freed}:
             if not any(self.users[first : first + self.group_size]):
                 self.free_groups[first] = None
+        return freed
