@@ -150,6 +150,10 @@ def test_links_lead_somewhere(name):
     assert [(path, x) for path, x in links if not path.exists() or (x and x not in anchors_of(path))] == []
 
 
+def test_the_readme_links_every_page():
+    assert {page.resolve() for page in ROOT.glob("docs/*.md")} <= {path for path, _ in links_of(PAGES["README"])}
+
+
 def test_the_api_page_has_every_public_name():
     text = PAGES["api"].read_text("utf-8")
     assert [name for name in (*pliant.__all__, *pliant.errors.__all__) if not re.search(rf"\b{name}\b", text)] == []
