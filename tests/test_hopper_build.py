@@ -41,15 +41,17 @@ def fitting(configs, operands):
     return [choice for choice in configs if choice.shared_bytes(operands) <= config.MAX_SHARED_BYTES]
 
 
-def sources(name, qk_width, v_width, dtype=torch.bfloat16, trained=(), most=1):
+def sources(name, qk_width, v_width, dtype=torch.bfloat16, trained=(), most=1, **policies):
     program = program_of(*MODS[name])
-    operands = config.Operands(dtype, qk_width, v_width, MODS[name][1] is not None, True)
+    operands = config.Operands(dtype, qk_width, v_width, MODS[name][1] is not None, True, **policies)
     forward = fitting(config.forward_configs(operands, program), operands)[:most]
     backward = fitting(config.backward_configs(operands, program), operands)[:most]
+    queries = [] if operands.sums_queries else fitting(config.query_configs(operands, program), operands)[:most]
     assert forward and backward
     return [
         *(source.forward_source(program, operands, choice, False) for choice in forward),
         *(source.backward_source(program, operands, choice, trained) for choice in backward),
+        *(source.query_source(program, operands, choice, None) for choice in queries),
     ]
 
 
@@ -69,6 +71,15 @@ STANDARD = [
 def test_no_spills_and_no_serialised_products(name, qk_width, v_width, dtype):
     for kernel in sources(name, qk_width, v_width, dtype):
         assert complaints(compile_source(kernel).log) == [], kernel.name
+
+
+@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("policies", [{"drops": True}, {"sums_queries": False}], ids=["dropout", "repeatable"])
+def test_nor_with_dropout_or_repeatable_gradients(width, policies):
+    for kernel in sources("causal", width, width, **policies):
+        log = compile_source(kernel).log
+        assert complaints(log) == [], kernel.name
+        assert re.search("Used 1[26]8 registers", log)  # with fewer, the consumers would wait for theirs for ever
 
 
 @pytest.mark.parametrize("width", [64, 128])
@@ -97,6 +108,9 @@ def test_some_candidate_fits_every_head_size_and_mod():
             operands = config.Operands(torch.bfloat16, qk_width, v_width, True, True)
             assert fitting(config.forward_configs(operands, program), operands), operands
             assert fitting(config.backward_configs(operands, program), operands), operands
+            repeatable = operands._replace(sums_queries=False)
+            assert fitting(config.backward_configs(repeatable, program), repeatable), operands
+            assert fitting(config.query_configs(repeatable, program), repeatable), operands
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])

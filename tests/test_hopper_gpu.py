@@ -6,6 +6,8 @@ from conftest import HALF_DTYPES, NEEDS_HOPPER, Backend
 from oracle import check
 
 import pliant
+from pliant.backends.hopper import config, masking
+from pliant.runtime import cuda
 
 pytestmark = NEEDS_HOPPER
 hopper = Backend("FLASH", "cuda", HALF_DTYPES)
@@ -51,6 +53,22 @@ def test_many_items_a_block_with_shared_stencils(width):
     rules = torch.rand(4, 1100, 700, device="cuda") < 0.5
     inputs = hopper.inputs(4, 48, 1100, 700, width, kv_heads=24)
     check(hopper, *inputs, mask_mod=lambda b, h, q, k: (rules[b, q, k] | (k < 128)) & (k < q) & (q // 300 != 2))
+
+
+@pytest.mark.parametrize("is_repeatable", [False, True])
+@pytest.mark.parametrize("memory", [0.05, 1], ids=["too few", "enough"])
+def test_stencils_are_numbered_through_the_lines_as_far_as_there_is_room(monkeypatch, memory, is_repeatable):
+    monkeypatch.setattr(masking, "stencil_budget", lambda *_: config.StencilBudget(0, memory))
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: is_repeatable)
+    ids = (torch.rand(2, 4500, device="cuda") < 0.001).cumsum(1)
+    inputs = hopper.inputs(2, 3, 700, 4500, kv_heads=1)
+    check(hopper, *inputs, mask_mod=lambda b, h, q, k: ids[b, 6 * q] == ids[b, k])
+
+
+@pytest.mark.parametrize("lines", [3, 5, 10])
+def test_every_line_of_every_section_is_taken(monkeypatch, lines):
+    monkeypatch.setattr(cuda, "card", lambda index: cuda.Card((9, 0), 5, 2**21))
+    check(hopper, *hopper.inputs(3, 7, 128 * lines - 9, width=128), mask_mod=causal)
 
 
 def test_wide_heads_train_captures():

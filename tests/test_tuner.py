@@ -1,8 +1,14 @@
 """The tuner, on kernels that are only names and a clock that is only a table."""
 
+import hashlib
+
 import pytest
 import torch
 
+import pliant
+from pliant.attention import check_call
+from pliant.backends.hopper import launch_backward, launch_forward
+from pliant.backends.hopper.search import kernels_for, variant_of
 from pliant.errors import ToolchainError
 from pliant.runtime import tuner
 
@@ -40,6 +46,7 @@ def new_machine(monkeypatch, tmp_path):
     monkeypatch.setenv("PLIANT_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("PLIANT_AUTOTUNE", raising=False)
     monkeypatch.setattr(tuner, "_chosen", {})
+    monkeypatch.setattr(tuner, "_failures", {})
     monkeypatch.setattr(tuner, "_milliseconds", lambda search, kernel: search.trial(kernel) or MILLISECONDS[kernel])
 
 
@@ -98,3 +105,41 @@ def test_timing_waits_until_a_graph_has_been_captured(monkeypatch):
 def test_when_nothing_fits_the_back_end_declines(candidates, cause):
     with pytest.raises(ToolchainError, match=cause):
         tuner.select(Search(candidates=candidates), {})
+
+
+def test_a_failed_build_is_not_tried_again():
+    searches = [Search(candidates=["too large"]) for _ in range(2)]
+    for search in searches:
+        with pytest.raises(ToolchainError, match="300 KiB"):
+            tuner.select(search, {})
+    assert [search.built for search in searches] == [["too large"], []]
+
+
+@pytest.mark.parametrize(
+    ("which", "extra", "file", "winner"),
+    [
+        (
+            launch_forward._PASS,
+            False,
+            "f62b07cfcc378a199d5bf2cfe280df3960cf8ec9.tuned",
+            "ForwardConfig(tile_queries=128, tile_keys=64, overlaps_values=True, max_strips=1, stages=2, "
+            "query_stages=1)",
+        ),
+        (
+            launch_backward._PASS,
+            (0,),
+            "4fac2326e46284204d34b40a64e87fb0703ccd50.tuned",
+            "BackwardConfig(tile_queries=64, tile_keys=128, max_strips=1, stages=3)",
+        ),
+    ],
+    ids=["forward", "backward"],
+)
+def test_hopper_finds_what_the_first_release_stored(monkeypatch, tmp_path, which, extra, file, winner):
+    """The files' names and contents are as that release wrote them."""
+    (tmp_path / file).write_bytes(winner.encode() + hashlib.sha256(winner.encode()).digest())
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA H200")
+    table, x = torch.zeros(2, 65), torch.zeros(1, 2, 512, 64, dtype=torch.bfloat16)
+    mask = pliant.create_block_mask(lambda b, h, q, k: q >= k, None, None, 512, 512, "cpu")
+    problem = check_call(x, x, x, lambda s, b, h, q, k: s + table[h, (q - k).clamp(0, 64)], mask).compile()
+    unloaded = which._replace(load=lambda variant, config: config)
+    assert repr(kernels_for(unloaded, variant_of(problem, extra), problem, trial=None)) == winner

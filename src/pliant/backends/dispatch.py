@@ -5,10 +5,13 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import torch
+
 from ..compiler.dense import raises_on
 from ..errors import BackendError, ToolchainError, warn_once
+from ..runtime import tuner
 from . import reference
-from .problem import Backend, Gradients, Outputs, Problem, Upstream
+from .problem import Backend, Forward, Gradients, Outputs, Problem, Upstream
 from .reference.diagnosis import raise_for_poisoned_rows
 
 Result = TypeVar("Result")
@@ -26,6 +29,10 @@ _PREFERRED = {  # by device type, best first
     "cpu": ("CPU",),
 }
 BACKEND_NAMES = ("AUTO", *_MODULES)
+ALIGNMENT = 16  # bytes
+_MAX_PLANS = 1024
+
+_plans: dict[tuple[Any, ...], Forward] = {}
 
 
 @functools.cache
@@ -58,24 +65,62 @@ def candidates(problem: Problem, declined: dict[str, str], is_forward: bool = Tr
 
 def _run(problem: Problem, step: Callable[[Backend], Result], is_forward: bool) -> Result:
     declined: dict[str, str] = {}
+    failure = None
     for backend in candidates(problem, declined, is_forward):
         if backend is reference:
             break
         try:
-            return step(backend)
+            result = step(backend)
         except ToolchainError as error:
-            declined[backend.NAME] = str(error)
+            declined[backend.NAME], failure = str(error), f"{backend.NAME} failed: {error}"
+            continue
+        if failure:
+            warn_once(f"pliant is using its slower {backend.NAME} back end, because {failure}")
+        return result
     if declined:
         reasons = "; ".join(f"{name} declined: {reason}" for name, reason in declined.items())
         warn_once(f"pliant is using its slow reference back end. {reasons}")
     return step(reference)
 
 
+def form_of(problem: Problem) -> tuple[Any, ...]:
+    """All that the choice of a back end, and its plan, may depend on."""
+    query, key, value, scale, mods, _, tiles, wants_max, options, dropout, sinks, _ = problem
+    return (
+        (query.shape, query.stride(), key.stride(), value.shape, value.stride(), query.dtype, query.device),
+        (query.data_ptr() | key.data_ptr() | value.data_ptr()) % ALIGNMENT,
+        (mods.program, scale > 0, wants_max, dropout is None, sinks is None),
+        tiles and (tiles.block_size, tiles.planes.shape),
+        (options.get("BACKEND"), tuner.is_requested(options) and not tuner.is_capturing(query.device)),
+        query.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision,
+    )
+
+
+def _plan_and_run(problem: Problem, form: tuple[Any, ...], backend: Any) -> Outputs:
+    if not hasattr(backend, "plan_forward"):
+        return backend.forward(problem)
+    plan = backend.plan_forward(problem)
+    outputs = plan(problem)
+    if len(_plans) >= _MAX_PLANS:
+        _plans.clear()
+    _plans[form] = plan
+    return outputs
+
+
 def forward(problem: Problem) -> Outputs:
-    outputs = _run(problem, lambda backend: backend.forward(problem), is_forward=True)
+    """A small call takes the card less time than it takes Python to choose, so a choice is made once for each form."""
+    form = form_of(problem)
+    plan = _plans.get(form)
+    outputs = plan(problem) if plan else _run(problem, functools.partial(_plan_and_run, problem, form), is_forward=True)
     if problem.mods.program.can_fail and raises_on(outputs.lse.device):
         raise_for_poisoned_rows(problem, outputs.lse)
     return outputs
+
+
+def planned(problem: Problem) -> Forward:
+    """What runs the problems of this form under any settings of torch and of the environment, as briefly as can be."""
+    has_settings = problem.mods.program.can_fail or problem.query.itemsize == 4 or tuner.is_requested(problem.options)
+    return forward if has_settings else _plans.get(form_of(problem), forward)
 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:

@@ -1,6 +1,6 @@
 """What a back end is given, and what it returns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -53,6 +53,7 @@ class Problem(NamedTuple):
         dropout: None at a rate of 0.
         sinks: `[Hq]`, contiguous, of `score_type`. Each is a natural-log logit that is not scaled, modified or masked.
             It joins the softmax's denominator and `lse`, but not the maxima. `-inf` is no sink.
+        wants_lse: if not, a back end may give None for it.
     """
 
     query: Tensor
@@ -66,6 +67,7 @@ class Problem(NamedTuple):
     options: Mapping[str, Any]
     dropout: Dropout | None = None
     sinks: Tensor | None = None
+    wants_lse: bool = True
 
 
 class Outputs(NamedTuple):
@@ -97,8 +99,14 @@ class Gradients(NamedTuple):
     sinks: Tensor | None = None  # if they are trained
 
 
+Forward = Callable[[Problem], Outputs]
+
+
 class Backend(Protocol):
-    """A module with these names. Only `reference` is given a problem with an empty dimension."""
+    """A module with these names. Only `reference` is given a problem with an empty dimension.
+
+    It may also have `plan_forward(problem) -> Forward`, whose result runs any problem of the same `dispatch.form_of`.
+    """
 
     NAME: str
 

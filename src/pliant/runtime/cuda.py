@@ -9,7 +9,7 @@ import torch
 
 from ..errors import ToolchainError
 from ..torch_internals import current_cuda_stream
-from .nvrtc import Source, cubin_for
+from .nvrtc import Source, cubin_for, runnable_architecture
 
 
 @functools.cache
@@ -105,7 +105,7 @@ def permanent_zero(stream_handle: int) -> int:
 
 
 def architecture(index: int) -> str:
-    return "sm_{}{}".format(*card(index).capability)
+    return runnable_architecture(*card(index).capability)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,12 +2,16 @@
 
 import functools
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from ..errors import ToolchainError
 from . import cache
 
 _FLAGS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
+
+_background = ThreadPoolExecutor(3, "pliant-nvrtc")  # it starts threads only when given work
+_ahead: dict[tuple[str, ...], Future[bytes]] = {}
 
 
 class Source(NamedTuple):
@@ -34,9 +38,30 @@ def _library() -> tuple[Any, tuple[int, int]]:
     return nvrtc, (major, minor)
 
 
+def runnable_architecture(major: int, minor: int) -> str:
+    """A card may be newer than NVRTC. It runs the code of an earlier minor version too."""
+    known = [x % 10 for x in _library()[0].nvrtcGetSupportedArchs()[1] if x // 10 == major and x % 10 <= minor]
+    return f"sm_{major}{max(known, default=minor)}"
+
+
 def cubin_for(source: Source) -> bytes:
     """From the disk cache if possible."""
-    key = (source.name, source.architecture, str(_library()[1]), *_FLAGS, *map(repr, sorted(source.files.items())))
+    key = _key(source)
+    started = _ahead.pop(key, None)
+    return _read_or_compile(key, source) if started is None or started.cancel() else started.result()
+
+
+def compile_ahead(source: Source) -> None:
+    """In another thread, for a later `cubin_for`. NVRTC works without the GIL."""
+    key = _key(source)
+    _ahead[key] = _background.submit(_read_or_compile, key, source)
+
+
+def _key(source: Source) -> tuple[str, ...]:
+    return source.name, source.architecture, str(_library()[1]), *_FLAGS, *map(repr, sorted(source.files.items()))
+
+
+def _read_or_compile(key: tuple[str, ...], source: Source) -> bytes:
     return cache.read_or_build(key, ".cubin", lambda: compile_source(source).cubin)
 
 

@@ -24,7 +24,11 @@ class DoesNotFitError(ToolchainError):
 
 
 class Search(Protocol[Config, Kernel]):
-    """One call's need for a kernel. A configuration is any record whose `repr` tells it from the others."""
+    """One call's need for a kernel. A configuration is any record whose `repr` tells it from the others.
+
+    Stored results are named by `identity` and hold that `repr`. A search whose identity has changed since a release
+    also has a method `former_identity`.
+    """
 
     @property
     def key(self) -> Hashable:
@@ -50,6 +54,7 @@ class Search(Protocol[Config, Kernel]):
 
 
 _chosen: dict[Hashable, tuple[Any, bool]] = {}  # the kernel, and whether timing chose it
+_failures: dict[Hashable, str] = {}  # so that each call does not compile in vain again
 
 
 def is_requested(options: Mapping[str, Any]) -> bool:
@@ -65,13 +70,19 @@ def select(search: Search[Config, Kernel], options: Mapping[str, Any]) -> Kernel
     kernel, is_timed = _chosen.get(search.key, (None, False))
     may_time = not is_timed and is_requested(options) and not is_capturing(search.device)
     if kernel is None or may_time:
-        kernel, _ = _chosen[search.key] = _choose(search, may_time)
+        if search.key in _failures:
+            raise ToolchainError(_failures[search.key])
+        try:
+            kernel, _ = _chosen[search.key] = _choose(search, may_time)
+        except ToolchainError as error:
+            _failures[search.key] = str(error)
+            raise
     return kernel
 
 
 def _choose(search: Search[Config, Kernel], may_time: bool) -> tuple[Kernel, bool]:
     record = cache.entry_path(search.identity(), ".tuned")
-    winner = cache.read(record)
+    winner = cache.read(record) or _former_winner(search)
     survivors = sorted(filter(search.fits, search.ranked()), key=lambda config: _name(config) != winner)
     built = _those_that_build(search, survivors)
     name, kernel = next(built)
@@ -81,6 +92,11 @@ def _choose(search: Search[Config, Kernel], may_time: bool) -> tuple[Kernel, boo
     fastest = _fastest(search, kernels)
     cache.write(record, names[fastest])
     return kernels[fastest], True
+
+
+def _former_winner(search: Any) -> bytes | None:
+    identity = search.former_identity() if hasattr(search, "former_identity") else None
+    return None if identity is None else cache.read(cache.entry_path(identity, ".tuned"))
 
 
 def _name(config: object) -> bytes:

@@ -28,6 +28,8 @@ class Operands(NamedTuple):
     v_width: int
     masked: bool
     positive_scale: bool
+    drops: bool = False
+    sums_queries: bool = True  # whether the backward kernel finds dQ too, in an order that does not repeat
 
 
 class ForwardConfig(NamedTuple):
@@ -53,10 +55,27 @@ class BackwardConfig(NamedTuple):
     def shared_bytes(self, operands: Operands) -> int:
         qk = 1 if self.tile_queries == 128 else 2 * ceil_div(operands.qk_width, 128)
         v = 2 * ceil_div(operands.v_width, 128) if self.tile_keys == 64 else ceil_div(operands.v_width, 64)
-        exchange, staging = 2 * self.tile_keys * self.tile_queries // 64, 2 * self.tile_keys
+        exchanged_keys = self.tile_keys if operands.sums_queries or self.tile_keys == 64 else 8
+        exchange, staging = 2 * exchanged_keys * self.tile_queries // 64, 2 * self.tile_keys
         rows = (self.tile_keys + self.stages * self.tile_queries) * (qk + v) + exchange + staging
         floats = self.stages * 2 * self.tile_queries + 8 * self.max_strips * (self.tile_queries + 32)
         return _with_the_rest(rows, floats)
+
+
+class QueryConfig(NamedTuple):
+    tile_keys: int
+    max_strips: int
+    value_stages: int = 2
+    stages: int = 2
+    tile_queries: int = 128
+
+    def shared_bytes(self, operands: Operands) -> int:
+        qk, v = ceil_div(operands.qk_width, 64), ceil_div(operands.v_width, 64)
+        rows = self.tile_queries * (qk + v) + self.tile_keys * (self.stages * qk + self.value_stages * v)
+        return _with_the_rest(rows, 8 * self.max_strips * (self.tile_keys + 32))
+
+
+Config = ForwardConfig | BackwardConfig | QueryConfig
 
 
 def _with_the_rest(tile_rows: int, floats: int) -> int:
@@ -89,18 +108,25 @@ def backward_configs(operands: Operands, program: Program) -> list[BackwardConfi
     width = max(operands.qk_width, operands.v_width)
     if width > 128:
         return [BackwardConfig(64, 64, max_strips=0)]
-    short = [BackwardConfig(64, 128, strips, stages) for stages in (2, 3)]
-    return [BackwardConfig(128, 128, strips), *short] if width <= 64 else short
+    depths = (2, 3) if operands.sums_queries else (3, 2)  # see `finish_without_queries`
+    heights = (128, 64) if width <= 64 else (64,)
+    return [BackwardConfig(height, 128, strips, stages) for height in heights for stages in depths]
+
+
+def query_configs(operands: Operands, program: Program) -> list[QueryConfig]:
+    strips = len(extract_strips([program.score], (Axis.KEY, Axis.DIAGONAL), _MAX_STRIPS)[1])
+    narrow = [QueryConfig(64, strips), QueryConfig(64, max_strips=0, value_stages=1)]
+    return [QueryConfig(128, strips), *narrow] if operands.qk_width <= 128 else narrow
 
 
 @functools.lru_cache(maxsize=1024)
 def size_of(program: Program) -> int:
     """Of both mods, in simple operations. A kernel unrolls them for 64 scores, several times over."""
-    operations = _operations(program.score, program.visible, program.poisoned)
+    operations = varying_operations(program.score, program.visible, program.poisoned)
     return sum(8 if node.op in _LONG_OPS and node.value != PROVEN else 1 for node in operations)
 
 
-def _operations(*roots: Node) -> list[Node]:
+def varying_operations(*roots: Node) -> list[Node]:
     """Those that are done again from one score to another."""
     return [x for x in walk(*roots) if x.args and x.op != "cast" and x.reads & (Axis.POSITION | Axis.SCORE)]
 
@@ -109,8 +135,31 @@ def loads_by_position(root: Node) -> bool:
     return any(node.op == "load" and node.reads & (Axis.POSITION | Axis.SCORE) for node in walk(root))
 
 
-def uses_stencils(program: Program) -> bool:
-    """Whether the mask takes much longer to evaluate than to read as bits. A stencil has no bits for poison."""
-    varying = _operations(program.visible)
-    gathers = any(node.op == "load" and (Axis.QUERY | Axis.KEY) in node.reads for node in varying)
-    return (gathers or len(varying) > 8) and program.poisoned is FALSE
+class StencilBudget(NamedTuple):
+    """Stencils cost a launch and a buffer."""
+
+    min_tiles: int  # of a call, with those that are skipped
+    memory: float  # as a share of the query's
+
+
+_FOR_MATRICES = StencilBudget(2**11, 1)  # any tile of a matrix may be partial
+_FOR_COSTLY_MASKS = StencilBudget(2**11, 1 / 4)
+_FOR_LARGE_CALLS = StencilBudget(2**15, 1 / 8)
+
+
+@functools.lru_cache(maxsize=1024)
+def stencil_budget(program: Program, tile_queries: int) -> StencilBudget | None:
+    """If the mask takes much longer to evaluate than to read as bits. A stencil has no bits for poison."""
+    varying = varying_operations(program.visible)
+    if program.poisoned is not FALSE or not varying:
+        return None
+    if any(node.op == "load" and (Axis.QUERY | Axis.KEY) in node.reads for node in varying):
+        return _FOR_MATRICES
+    if len(varying) > 8:
+        return _FOR_COSTLY_MASKS
+    # Tall tiles straddle the usual blocks, and so must look those up. Any load delays the products.
+    return _FOR_LARGE_CALLS if tile_queries > 128 or loads_by_position(program.visible) else None
+
+
+def uses_stencils(program: Program, config: Config) -> bool:
+    return stencil_budget(program, config.tile_queries) is not None

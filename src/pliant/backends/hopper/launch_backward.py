@@ -1,4 +1,4 @@
-"""Launches the three backward kernels."""
+"""Launches the backward kernels."""
 
 import functools
 import struct
@@ -9,13 +9,16 @@ from torch import Tensor
 
 from ...runtime import cuda
 from ...sparsity.tile_map import ceil_div
+from .. import capture_sums
 from ..problem import Gradients, Problem, Upstream
 from .config import BackwardConfig, backward_configs, uses_stencils
+from .launch_queries import QUERY_PASS, query_gradient
 from .masking import Tiling, masking_for
-from .schedule import schedule_for
-from .search import Pass, Variant, kernels_for
+from .schedule import schedule_for, ticket_for
+from .search import Pass, Variant, compile_ahead, kernels_for, variant_of
 from .source import backward_source
-from .tensors import addressable, copied_back, rows_argument, tensor_map, writable
+from .statistics import Statistics
+from .tensors import addressable, copied_back, dropout_argument, pointer_to, rows_argument, tensor_map, writable
 
 _L2_SHARE = 0.35  # for a section's queries, output gradients and sums
 _MIN_WAVES = 4  # of work items, below which heads that share keys are not taken together
@@ -23,9 +26,10 @@ _MIN_WAVES = 4  # of work items, below which heads that share keys are not taken
 
 class _Kernels(NamedTuple):
     tiling: Tiling
+    sum_width: int  # the floats in a row of query_sums.cuh's sums
     prepare: cuda.Kernel
     backward: cuda.Kernel
-    finish: cuda.Kernel
+    finish: cuda.Kernel | None  # unless dQ has a kernel of its own
     cut_stencils: cuda.Kernel | None
 
 
@@ -33,68 +37,66 @@ class _Kernels(NamedTuple):
 def _load(variant: Variant, config: BackwardConfig) -> _Kernels:
     program, operands, trained, _ = variant
     module = cuda.Module(backward_source(program, operands, config, trained))
+    sum_width = 64 if config.tile_queries == 128 else 128 * ceil_div(operands.qk_width, 128)
     return _Kernels(
         Tiling(config.tile_queries, config.tile_keys, lines_are_keys=True),
+        sum_width,
         module.kernel("prepare", 256),
         module.kernel("backward", 384, config.shared_bytes(operands)),
-        module.kernel("finish", 512),
-        module.kernel("cut_stencils", 256) if uses_stencils(program) else None,
+        module.kernel("finish", 4 * min(sum_width, 128)) if operands.sums_queries else None,
+        module.kernel("cut_stencils", 256) if uses_stencils(program, config) else None,
     )
 
 
 _PASS = Pass(backward_configs, backward_source, _load)
 
 
+def expect_backward(problem: Problem) -> None:
+    """If a backward pass may follow, its kernels compile beside those of the forward pass."""
+    trained = tuple([slot for slot, capture in enumerate(problem.mods.captures) if capture.requires_grad])
+    if trained or any(x.requires_grad for x in problem[:3]):
+        variant = _variant(problem, trained)
+        compile_ahead(_PASS, variant)
+        if not variant.operands.sums_queries:
+            compile_ahead(QUERY_PASS, variant._replace(extra=None))
+
+
+def _variant(problem: Problem, trained: tuple[int, ...]) -> Variant:
+    return variant_of(problem, trained, sums_queries=not torch.are_deterministic_algorithms_enabled())
+
+
 def backward(problem: Problem, upstream: Upstream) -> Gradients:
     upstream = upstream._replace(out=addressable(upstream.out), grad_out=addressable(upstream.grad_out))
     with cuda.Stream(problem.query.device) as stream:
         launch = functools.partial(_launch, problem, upstream, stream)
-        return launch(kernels_for(_PASS, problem, upstream.trained, launch))
+        return launch(kernels_for(_PASS, _variant(problem, upstream.trained), problem, launch))
 
 
 def _launch(problem: Problem, upstream: Upstream, stream: cuda.Stream, kernels: _Kernels) -> Gradients:
-    tiles = _QueryTiles(problem, kernels.tiling.queries)
-    tiles.prepare(kernels.prepare, upstream, stream)
+    statistics, is_repeatable = Statistics(problem), kernels.finish is None
+    sums = None if is_repeatable else statistics.buffer.new_empty((statistics.rows, kernels.sum_width))
+    grad_sinks = statistics.prepare(kernels.prepare, problem, upstream, sums, stream)
+    walk = functools.partial(_walk_keys, problem, upstream.grad_out, kernels, statistics, sums, stream)
     captures = [problem.mods.captures[slot] for slot in upstream.trained]
-    capture_sums = [x.new_zeros(x.shape, dtype=torch.float32) for x in captures]
-    grad_key, grad_value = _walk_keys(problem, upstream.grad_out, kernels, tiles, capture_sums, stream)
-    grad_query = tiles.finish(kernels.finish, problem.query, stream)
-    grad_captures = tuple(total.to(x.dtype) for total, x in zip(capture_sums, captures, strict=True))
-    return Gradients(grad_query, grad_key, grad_value, grad_captures)
+    (grad_key, grad_value), grad_captures = capture_sums.summed(captures, is_repeatable, walk)
 
-
-class _QueryTiles:
-    """The buffers of query_sums.cuh."""
-
-    def __init__(self, problem: Problem, tile_queries: int) -> None:
-        batch, heads, q_len, width = problem.query.shape
-        per_head, sum_floats = ceil_div(q_len, tile_queries), 64 * 128 * ceil_div(width, 128)
-        self.count, self.bytes_per_head = batch * heads * per_head, per_head * sum_floats * 4
-        self.buffer = problem.query.new_empty(self.count * (sum_floats + 2 * tile_queries), dtype=torch.float32)
-        sums = self.buffer.data_ptr()
-        statistics = sums + 4 * self.count * sum_floats
-        self.argument = struct.pack("2q3if", statistics, sums, heads, q_len, per_head, problem.scale)
-
-    def prepare(self, kernel: cuda.Kernel, upstream: Upstream, stream: cuda.Stream) -> None:
-        statistics = [x if x is None else x.contiguous() for x in (upstream.lse, upstream.grad_lse)]
-        pointers = struct.pack("2q", *(0 if x is None else x.data_ptr() for x in statistics))
-        rows = rows_argument(upstream.out), rows_argument(upstream.grad_out)
-        kernel.launch(stream, self.count, self.argument, *rows, pointers[:8], pointers[8:])
-
-    def finish(self, kernel: cuda.Kernel, query: Tensor, stream: cuda.Stream) -> Tensor:
-        grad_query = torch.empty_like(query)
-        written = writable(grad_query)
-        kernel.launch(stream, self.count, self.argument, rows_argument(written))
-        return copied_back(grad_query, written)
+    grad_query = torch.empty_like(problem.query)
+    written = writable(grad_query)
+    if kernels.finish is None:
+        query_gradient(problem, upstream.grad_out, statistics, written, stream)
+    else:
+        kernels.finish.launch(stream, statistics.groups, statistics.argument, rows_argument(written), pointer_to(sums))
+    return Gradients(copied_back(grad_query, written), grad_key, grad_value, grad_captures, grad_sinks)
 
 
 def _walk_keys(
     problem: Problem,
     grad_out: Tensor,
     kernels: _Kernels,
-    tiles: _QueryTiles,
-    capture_sums: list[Tensor],
+    statistics: Statistics,
+    sums: Tensor | None,
     stream: cuda.Stream,
+    capture_totals: list[Tensor],
 ) -> tuple[Tensor, Tensor]:
     query, key, value = addressable(problem.query), addressable(problem.key), addressable(problem.value)
     (batch, heads, q_len, _), (kv_batch, kv_heads, kv_len, _) = query.shape, key.shape
@@ -103,14 +105,16 @@ def _walk_keys(
     heads_per_item = _heads_per_item(problem, batch * heads * lines // (_MIN_WAVES * card.multiprocessors))
     parts = [_part_buffer(x, batch, heads // heads_per_item) for x in (problem.key, problem.value)]
 
-    masking = masking_for(problem, tiling, kernels.cut_stencils, stream)
-    cached_streams = int(_L2_SHARE * card.l2_bytes) // (2 * tiles.bytes_per_head * heads_per_item)
-    schedule = schedule_for(batch, heads, heads_per_item, lines, cached_streams, stream)
+    row_bytes = (4 if sums is None else 8) * kernels.sum_width
+    cached_streams = int(_L2_SHARE * card.l2_bytes) // (q_len * row_bytes * heads_per_item)
+    schedule = schedule_for(batch, heads, heads_per_item, lines, cached_streams, card)
+    masking, ticket = masking_for(problem, tiling, kernels.cut_stencils, stream), ticket_for(stream)
     boxes = (query, tiling.queries), (key, tiling.keys), (value, tiling.keys), (grad_out, tiling.queries)
     maps = b"".join([tensor_map(*box) for box in (*boxes, (parts[0], 16), (parts[1], 16))])
-    gradients = [total.data_ptr() for total in capture_sums] or [0]
-    own = struct.pack(f"2i{len(gradients)}q", heads // kv_heads, kv_batch > 1, *gradients)
-    kernels.backward.launch(stream, schedule.blocks, maps, schedule.argument + tiles.argument + own, masking.argument)
+    fields = [struct.pack("q", ticket.address), schedule.sizes, statistics.argument, dropout_argument(problem.dropout)]
+    fields += struct.pack("2i", heads // kv_heads, kv_batch > 1), pointer_to(sums)
+    fields += [pointer_to(total) for total in capture_totals] or [pointer_to(None)]
+    kernels.backward.launch(stream, schedule.blocks, maps, b"".join(fields), masking.argument)
     return _sum_of_parts(parts[0], problem.key), _sum_of_parts(parts[1], problem.value)
 
 

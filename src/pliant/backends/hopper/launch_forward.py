@@ -7,16 +7,16 @@ from typing import NamedTuple
 import torch
 
 from ...runtime import cuda
-from ...sparsity.tile_map import ceil_div
-from ..problem import Outputs, Problem, empty_in_order_of
+from ..problem import Forward, Outputs, Problem, empty_in_order_of
 from .config import ForwardConfig, forward_configs, uses_stencils
-from .masking import Tiling, masking_for
-from .schedule import schedule_for
-from .search import Pass, Variant, kernels_for
+from .launch_backward import expect_backward
+from .masking import Tiling, expect_plans, masking_for
+from .schedule import query_schedule, ticket_for
+from .search import Pass, Variant, kernels_for, variant_of
 from .source import forward_source
-from .tensors import addressable, copied_back, tensor_map, writable
+from .tensors import addressable, box_of, dropout_argument, is_addressable
 
-_L2_SHARE = 0.6  # for the keys and values of a section
+_ARGUMENTS = struct.Struct("q24s3q16s3if8x")  # forward.cu's
 
 
 class _Kernels(NamedTuple):
@@ -32,7 +32,7 @@ def _load(variant: Variant, config: ForwardConfig) -> _Kernels:
     return _Kernels(
         Tiling(config.tile_queries, config.tile_keys, lines_are_keys=False),
         module.kernel("forward", 128 + consumers, config.shared_bytes(operands)),
-        module.kernel("cut_stencils", consumers) if uses_stencils(program) else None,
+        module.kernel("cut_stencils", consumers) if uses_stencils(program, config) else None,
     )
 
 
@@ -40,25 +40,55 @@ _PASS = Pass(forward_configs, forward_source, _load)
 
 
 def forward(problem: Problem) -> Outputs:
-    with cuda.Stream(problem.query.device) as stream:
-        launch = functools.partial(_launch, problem, stream)
-        return launch(kernels_for(_PASS, problem, problem.wants_max, launch))
+    return plan_forward(problem)(problem)
 
 
-def _launch(problem: Problem, stream: cuda.Stream, kernels: _Kernels) -> Outputs:
-    query, key, value = addressable(problem.query), addressable(problem.key), addressable(problem.value)
-    (batch, heads, q_len, qk_width), (kv_batch, kv_heads, kv_len, v_width) = query.shape, value.shape
-    tiling, group = kernels.tiling, heads // kv_heads
-    out = empty_in_order_of(problem.query, v_width)
-    written = writable(out)
-    lse = query.new_empty((batch, heads, q_len), dtype=torch.float32)
-    max_scores = torch.empty_like(lse) if problem.wants_max else None
+def plan_forward(problem: Problem) -> Forward:
+    out = empty_in_order_of(problem.query, problem.value.shape[3])
+    if not all(map(is_addressable, (*problem[:3], out))):
+        return _through_copies
+    expect_backward(problem)
+    if problem.tiles is not None:
+        expect_plans()
+    with cuda.Stream(out.device):
+        variant = variant_of(problem, problem.wants_max)
+        kernels = kernels_for(_PASS, variant, problem, lambda kernels: _Plan(problem, out, kernels).run(problem))
+    return _Plan(problem, out, kernels).run
 
-    masking = masking_for(problem, tiling, kernels.cut_stencils, stream)
-    cached_heads = int(_L2_SHARE * cuda.card(stream.index).l2_bytes) // (2 * kv_len * (qk_width + v_width))
-    schedule = schedule_for(batch, heads, 1, ceil_div(q_len, tiling.queries), max(cached_heads, 1) * group, stream)
-    maps = tensor_map(query, tiling.queries) + tensor_map(key, tiling.keys) + tensor_map(value, tiling.keys)
-    statistics = lse.data_ptr(), 0 if max_scores is None else max_scores.data_ptr()
-    arguments = schedule.argument + struct.pack("2q3if8x", *statistics, heads, group, kv_batch > 1, problem.scale)
-    kernels.forward.launch(stream, schedule.blocks, maps + tensor_map(written, 16), arguments, masking.argument)
-    return Outputs(copied_back(out, written), lse, max_scores)
+
+def _through_copies(problem: Problem) -> Outputs:
+    query = addressable(problem.query.contiguous())
+    outputs = forward(problem._replace(query=query, key=addressable(problem.key), value=addressable(problem.value)))
+    out = empty_in_order_of(problem.query, problem.value.shape[3])
+    return outputs if out.is_contiguous() else outputs._replace(out=out.copy_(outputs.out))
+
+
+class _Plan:
+    """All of a launch that follows from the form of a problem. It holds no tensor."""
+
+    def __init__(self, problem: Problem, out: torch.Tensor, kernels: _Kernels) -> None:
+        (query, key, value), tiling = problem[:3], kernels.tiling
+        self.kernels, self.device, self.rows = kernels, query.device, tuple(out.shape[:3])
+        self.out_layout = None if out.shape == query.shape else (out.shape, out.stride())
+        self.schedule = query_schedule(problem, tiling.queries)
+        self.sizes = query.shape[1], query.shape[1] // key.shape[1], key.shape[0] > 1
+        self.boxes = tuple(map(box_of, (query, key, value, out), (tiling.queries, tiling.keys, tiling.keys, 16)))
+
+    def run(self, problem: Problem) -> Outputs:
+        query, key, value, scale, _, _, _, wants_max, _, dropout, sinks, wants_lse = problem
+        (tiling, kernel, cut_stencils), (sizes, blocks) = self.kernels, self.schedule
+        out = torch.empty_like(query) if self.out_layout is None else query.new_empty_strided(*self.out_layout)
+        lse = torch.empty(*self.rows, dtype=torch.float32, device=self.device) if wants_lse else None
+        max_scores = torch.empty(*self.rows, dtype=torch.float32, device=self.device) if wants_max else None
+        pointers = [0 if x is None else x.data_ptr() for x in (lse, max_scores, sinks)]
+        with cuda.Stream(self.device) as stream:
+            maps = _maps(self, query.data_ptr(), key.data_ptr(), value.data_ptr(), out.data_ptr())
+            masking, ticket = masking_for(problem, tiling, cut_stencils, stream), ticket_for(stream)
+            arguments = _ARGUMENTS.pack(ticket.address, sizes, *pointers, dropout_argument(dropout), *self.sizes, scale)
+            kernel.launch(stream, blocks, maps, arguments, masking.argument)
+        return Outputs(out, lse, max_scores)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)
+def _maps(plan: _Plan, *addresses: int) -> bytes:
+    return b"".join([cuda.tensor_map(address, *box) for address, box in zip(addresses, plan.boxes, strict=True)])

@@ -1,6 +1,7 @@
 """Restates a mask in a kernel's tiles, on the device, and packs patch.cuh's `Masking`."""
 
 import functools
+import math
 import struct
 from typing import NamedTuple
 
@@ -9,16 +10,19 @@ from torch import Tensor
 
 from ...compiler.graph import Axis
 from ...compiler.render_c import pack_captures
-from ...runtime import cuda
+from ...runtime import cuda, nvrtc
 from ...sparsity.tile_map import TileMap, ceil_div
 from ..problem import Problem
+from .config import stencil_budget
 from .source import plan_source
 
 _WARPS = 4
 _LINE_BYTES = 16
-# Stencils cost a launch and a buffer, so they must save this many tiles' worth of evaluating in the worst case.
-_STENCIL_MIN_TILES, _STENCIL_MIN_SHARERS = 2048, 3
+_STENCILS = struct.Struct("q3i4x")
+_NO_STENCILS = bytes(_STENCILS.size)
+_STENCIL_MIN_SHARERS = 3
 _STENCIL_BLOCKS = 4096
+_MAX_STENCILS = 2**24  # of a slice: as far as plan.cu numbers them
 
 
 class Tiling(NamedTuple):
@@ -43,36 +47,35 @@ class Masking(NamedTuple):
 
 
 def masking_for(problem: Problem, tiling: Tiling, cut_stencils: cuda.Kernel | None, stream: cuda.Stream) -> Masking:
-    captures = pack_captures(problem.mods.captures, problem.mods.parameters)
-    if problem.tiles is None:
+    captures, tiles = pack_captures(problem.mods.captures, problem.mods.parameters), problem.tiles
+    if tiles is None:
         lengths = problem.query.shape[2], problem.key.shape[2]
-        return Masking(struct.pack("16x2i16x16x2i16x", *lengths, *tiling.grid(*lengths)) + captures, ())
-    plan = _cached_plan(problem.tiles, tiling, stream)
-    slices = _stencil_slices(problem, problem.tiles, tiling) if cut_stencils else None
-    if cut_stencils is None or slices is None:
-        return Masking(plan.argument + bytes(16) + captures, plan.buffers)
+        return Masking(struct.pack("16x2i16x16x2i", *lengths, *tiling.grid(*lengths)) + _NO_STENCILS + captures, ())
+    plan = _cached_plan(tiles, tiling, stream)
+    batch, heads, capacity = _stencil_shape(problem, tiles, tiling) if cut_stencils else (0, 0, 0)
+    if cut_stencils is None or not capacity:
+        return Masking(plan.argument + _NO_STENCILS + captures, plan.buffers)
 
-    lines, tiles_per_line = tiling.grid(*problem.tiles.lengths)
-    lines *= slices[0] * slices[1]
-    stencils = problem.query.new_empty(lines * tiles_per_line * tiling.stencil_bytes, dtype=torch.uint8)
-    argument = plan.argument + struct.pack("q2i", stencils.data_ptr(), *_steps(*slices)) + captures
-    blocks_per_line = min(tiles_per_line, ceil_div(_STENCIL_BLOCKS, lines))
-    cut_stencils.launch(stream, lines * blocks_per_line, argument, struct.pack("2i", slices[1], blocks_per_line))
+    stencils = problem.query.new_empty(batch * heads * capacity * tiling.stencil_bytes, dtype=torch.uint8)
+    argument = plan.argument + _STENCILS.pack(stencils.data_ptr(), *_steps(batch, heads), capacity) + captures
+    lines, tiles_per_line = tiling.grid(*tiles.lengths)
+    blocks_per_line = min(tiles_per_line, ceil_div(_STENCIL_BLOCKS, batch * heads * lines))
+    blocks = batch * heads * lines * blocks_per_line
+    cut_stencils.launch(stream, blocks, argument, struct.pack("2i", heads, blocks_per_line))
     return Masking(argument, (*plan.buffers, stencils))
 
 
-def _stencil_slices(problem: Problem, tiles: TileMap, tiling: Tiling) -> tuple[int, int] | None:
-    """The batch entries and heads whose visibility differs, if stencils pay and take no more memory than the query."""
-    batch, heads = problem.query.shape[:2]
-    lines, tiles_per_line = tiling.grid(*tiles.lengths)
-    if batch * heads * lines * tiles_per_line < _STENCIL_MIN_TILES:
-        return None
-    reads = problem.mods.program.visible.reads
-    own_batch = batch if Axis.BATCH in reads else tiles.planes.shape[0]
-    own_heads = heads if Axis.HEAD in reads else tiles.planes.shape[1]
+def _stencil_shape(problem: Problem, tiles: TileMap, tiling: Tiling) -> tuple[int, int, int]:
+    """The batch entries and heads whose visibility differs, and the stencils that each has room for, if any pay."""
+    (batch, heads, *_), program = problem.query.shape, problem.mods.program
+    budget, all_tiles = stencil_budget(program, tiling.queries), math.prod(tiling.grid(*tiles.lengths))
+    own_batch = batch if Axis.BATCH in program.visible.reads else tiles.planes.shape[0]
+    own_heads = heads if Axis.HEAD in program.visible.reads else tiles.planes.shape[1]
     is_shared = batch * heads >= _STENCIL_MIN_SHARERS * own_batch * own_heads
-    fits = own_batch * own_heads * lines * tiles_per_line * tiling.stencil_bytes <= problem.query.nbytes
-    return (own_batch, own_heads) if is_shared and fits else None
+    if budget is None or not is_shared or batch * heads * all_tiles < budget.min_tiles:
+        return 0, 0, 0
+    room = int(budget.memory * problem.query.nbytes) // (own_batch * own_heads * tiling.stencil_bytes)
+    return own_batch, own_heads, min(all_tiles, room, _MAX_STENCILS)
 
 
 def _steps(batch: int, heads: int) -> tuple[int, int]:
@@ -87,6 +90,11 @@ def _cached_plan(tiles: TileMap, tiling: Tiling, stream: cuda.Stream) -> Masking
     if key not in tiles.derived:
         tiles.derived.setdefault(key, _make_plan(tiles, tiling, stream))
     return tiles.derived[key]
+
+
+@functools.cache
+def expect_plans() -> None:
+    nvrtc.compile_ahead(plan_source())
 
 
 @functools.cache

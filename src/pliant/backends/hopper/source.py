@@ -20,7 +20,8 @@ from ...compiler.render_c import (
 from ...compiler.strips import extract_strips
 from ...runtime.files import read_files
 from ...runtime.nvrtc import Source
-from .config import BackwardConfig, ForwardConfig, Operands, loads_by_position, uses_stencils
+from ..capture_sums import FIXED_POINT
+from .config import BackwardConfig, Config, ForwardConfig, Operands, QueryConfig, loads_by_position, uses_stencils
 
 _ARCHITECTURE = "sm_90a"
 _KERNELS = Path(__file__).with_name("kernels")
@@ -35,7 +36,7 @@ def plan_source() -> Source:
 
 
 def forward_source(program: Program, operands: Operands, config: ForwardConfig, tracks_max: bool) -> Source:
-    mods = _Mods(program, operands, _GRAD, Axis.KEY, config.max_strips)
+    mods = _Mods(program, operands, _GRAD, Axis.KEY, config)
     constants = {**mods.constants, "keys_are_rows": False, "tracks_max": tracks_max}
     generated = {
         "config.h": _config_header(operands, config, constants),
@@ -49,9 +50,13 @@ def backward_source(program: Program, operands: Operands, config: BackwardConfig
     derivative = differentiate(program.score, trained)
     slope, *parts = on_raw_scores([derivative.score, *(node for scatter in derivative.scatters for node in scatter)])
     scatters = list(map(Scatter, parts[::2], parts[1::2]))
-    mods = _Mods(program, operands, slope, Axis.QUERY, config.max_strips)
-    counts = {"scatters": len(scatters), "trained_captures": len(trained)}
+    mods = _Mods(program, operands, slope, Axis.QUERY, config)
+    counts = {
+        "scatters": len(scatters),
+        "trained_captures": len(trained),
+    }
     constants = {**mods.constants, **counts, "keys_are_rows": True}
+    constants |= {"sums_queries": operands.sums_queries, "fixed_point": FIXED_POINT}
     rendered = [_scatter(i, scatter, trained.index(scatter.slot), program) for i, scatter in enumerate(scatters)]
     generated = {
         "config.h": _config_header(operands, config, constants),
@@ -61,15 +66,27 @@ def backward_source(program: Program, operands: Operands, config: BackwardConfig
     return _source("backward.cu", generated)
 
 
+def query_source(program: Program, operands: Operands, config: QueryConfig, _: None) -> Source:
+    (slope,) = on_raw_scores([differentiate(program.score, ()).score])
+    mods = _Mods(program, operands, slope, Axis.KEY, config)
+    generated = {
+        "config.h": _config_header(operands, config, {**mods.constants, "keys_are_rows": False}),
+        "wgmma.h": _wgmma_header(operands.dtype, [config.tile_keys], [operands.qk_width]),
+        "mods.h": mods.header,
+    }
+    return _source("query_gradients.cu", generated)
+
+
 def _source(name: str, generated: dict[str, str]) -> Source:
     files = read_files(*CUDA_HEADERS, _KERNELS / name, *sorted(_KERNELS.glob("*.cuh")))
     return Source(name, files | generated, _ARCHITECTURE)
 
 
-def _config_header(operands: Operands, config: ForwardConfig | BackwardConfig, own: Mapping[str, int]) -> str:
+def _config_header(operands: Operands, config: Config, own: Mapping[str, int]) -> str:
     is_bfloat16 = operands.dtype == torch.bfloat16
     sizes = {"qk_width": operands.qk_width, "v_width": operands.v_width, "shared_bytes": config.shared_bytes(operands)}
     constants = {**config._asdict(), **own, **sizes, "bfloat16": is_bfloat16, "masked": operands.masked}
+    constants |= {"drops": operands.drops}
     header = render_constants({name.upper(): value for name, value in constants.items()})
     return header + ("#define COARSE_TANH\n" if is_bfloat16 else "")
 
@@ -77,9 +94,9 @@ def _config_header(operands: Operands, config: ForwardConfig | BackwardConfig, o
 class _Mods:
     """The mods as C++ (`header`), and what a kernel must know of them (`constants`)."""
 
-    def __init__(self, program: Program, operands: Operands, slope: Node, columns: Axis, max_strips: int) -> None:
+    def __init__(self, program: Program, operands: Operands, slope: Node, columns: Axis, config: Config) -> None:
         logit, factor = exponent_of(program.score, operands.positive_scale)
-        (logit, slope), strips = extract_strips([logit, slope], (columns, Axis.DIAGONAL), max_strips)
+        (logit, slope), strips = extract_strips([logit, slope], (columns, Axis.DIAGONAL), config.max_strips)
         functions = [
             ("visible", POSITION_ARGUMENTS, program.visible),
             ("poisoned", POSITION_ARGUMENTS, program.poisoned),
@@ -92,7 +109,7 @@ class _Mods:
         self.header = "\n".join([_TAGS, captures, *(render_function(*row, program.layouts) for row in functions)])
         self.constants = {
             "mask_can_fail": program.poisoned is not FALSE,
-            "uses_stencils": uses_stencils(program),
+            "uses_stencils": uses_stencils(program, config),
             "score_needs_clamp": any(map(loads_by_position, (logit, slope))),
             "has_slope": slope is not _GRAD,
             "strips": len(strips),

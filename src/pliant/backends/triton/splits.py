@@ -42,7 +42,7 @@ def decode(problem: Problem) -> Outputs:
 
 def _form_of(problem: Problem) -> tuple[Any, ...]:
     """All that a plan depends on."""
-    query, key, value, scale, mods, _, tiles, wants_max, options, dropout, _ = problem
+    query, key, value, scale, mods, _, tiles, wants_max, options, dropout, *_ = problem
     return (
         (query.shape, query.stride(), key.stride(), value.shape, value.stride(), query.dtype, query.device),
         (query.data_ptr() | key.data_ptr() | value.data_ptr()) % ALIGNMENT,

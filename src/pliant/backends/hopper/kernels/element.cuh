@@ -2,6 +2,8 @@
 #pragma once
 #include "mod_support.cuh"
 
+constexpr float LN2 = 0.693147181f, LOG2E = 1.44269504f;
+
 __device__ __forceinline__ u32 pack(float low, float high) {
   u32 pair;
   if (BFLOAT16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

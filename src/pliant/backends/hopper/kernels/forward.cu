@@ -2,6 +2,8 @@
 // for each 64 queries of a tile. The consumers' pipeline runs straight through the boundary between two work items, so
 // short rows do not drain it.
 #include "config.h"  // generated: sizes and policies
+#include "dropout.cuh"
+#include "roles.cuh"
 #include "softmax.cuh"
 #include "strips.cuh"
 
@@ -9,8 +11,10 @@ constexpr int GROUPS = TILE_QUERIES / 64;
 
 struct Arguments {
   Schedule schedule;
-  float* lse;
+  float* lse;  // or null
   float* max_scores;
+  const float* sinks;  // or null
+  Dropout dropout;
   int heads, heads_per_kv_head, kv_batch_step;
   float scale;
   u32 zero, padding;
@@ -59,20 +63,21 @@ class Consumer {
   const Maps& maps;
   const Arguments& args;
   const Masking& masking;
-  const int warp, group;
+  const int warp;
+  const Turns<GROUPS> turns;
   u32 n = 0, count = ~0u;  // of tiles and of items
   Step item;               // the first step of the item that `out` belongs to
   bool out_is_stale = true;
   Softmax softmax;
-  float scores[SCORES], out[V_WIDTH / 2];
+  float scores[SCORES];
+  float out[V_WIDTH / 2] = {};  // were it undefined, CUDA 12's ptxas would serialise every product
   u32 weights[SCORES / 2] = {};
 
  public:
   DEVICE Consumer(Shared& shared, const Maps& maps, const Arguments& args, const Masking& masking, int warp)
-      : shared(shared), maps(maps), args(args), masking(masking), warp(warp), group(warp / 4) {}
+      : shared(shared), maps(maps), args(args), masking(masking), warp(warp), turns(warp / 4) {}
 
   DEVICE void run() {
-    if (group == GROUPS - 1) pass_turn();
     for (Step step = receive_step(); !step.is(Step::DONE); ++n, step = receive_step()) take(step);
     start_values();
     finish_values();
@@ -83,13 +88,15 @@ class Consumer {
  private:
   // Tile n's scores and softmax, overlapped with tile n - 1's values. The very first call multiplies nothing of use.
   DEVICE void take(Step step) {
+    const Patch patch(masking.blocks, step, warp);
     const Visibility visibility = masking.visibility(step, warp);
-    shared.strips[warp].fill(masking.captures, Patch(masking.blocks, step, warp), args.scale);
+    shared.strips[warp].fill(masking.captures, patch, args.scale);
     if (step.is(Step::FIRST)) shared.queries.receive(++count);
-    await_turn();
+    turns.await();
     start_scores();
     start_values();
-    pass_turn();
+    turns.pass();
+    const Bits kept = args.dropout.kept(patch, args.heads);
     finish_scores(step);
     const Softmax finished = softmax;
     if (!OVERLAPS_VALUES) retire_values(step, finished);  // then the old and the new weights can share registers
@@ -98,8 +105,8 @@ class Consumer {
     modify_scores(step, visibility);
     u32 new_weights[SCORES / 2];
     float shrink[2];
-    const bool moved =
-        softmax.weigh(new_weights, scores, exponent_factor(masking.captures, args.scale), step.is(Step::FIRST), shrink);
+    const float factor = exponent_factor(masking.captures, args.scale);
+    const bool moved = softmax.weigh(new_weights, scores, factor, kept, step.is(Step::FIRST), shrink);
     if (OVERLAPS_VALUES) retire_values(step, finished);
     // ptxas would merge a plain copy into registers that a product is still reading, and then serialise all products.
     UNROLL for (int i = 0; i < SCORES / 2; ++i) weights[i] = new_weights[i] ^ (OVERLAPS_VALUES ? args.zero : 0);
@@ -117,17 +124,13 @@ class Consumer {
     item = step;
   }
 
-  // The groups take turns at the tensor cores, so that one's softmax runs beside another's products.
-  DEVICE void await_turn() { named_sync(1 + group, 256); }
-  DEVICE void pass_turn() { named_arrive(1 + (group + 1) % GROUPS, 256); }
-
   DEVICE Step receive_step() {
     shared.keys.receive(n);
     return shared.steps[n % STAGES];
   }
 
   DEVICE void start_scores() {
-    start_dot_rows<QK_WIDTH>(scores, Operand(shared.query[count % QUERY_STAGES], 64 * group),
+    start_dot_rows<QK_WIDTH>(scores, Operand(shared.query[count % QUERY_STAGES], 64 * turns.group),
                              Operand(shared.key[n % STAGES]));
   }
 
@@ -165,7 +168,8 @@ class Consumer {
 
   DEVICE void write_rows(const Softmax& rows) {
     float inverse[2];
-    UNROLL for (int half = 0; half < 2; ++half) inverse[half] = __fdividef(1, write_statistics(rows, half));
+    UNROLL for (int half = 0; half < 2; ++half)
+      inverse[half] = __fdividef(DROPS ? args.dropout.gain : 1, write_statistics(rows, half));
     u32 pairs[V_WIDTH / 4];
     UNROLL for (int i = 0; i < V_WIDTH / 4; ++i)
       pairs[i] = pack(out[2 * i] * inverse[i % 2], out[2 * i + 1] * inverse[i % 2]);
@@ -184,9 +188,11 @@ class Consumer {
     if (q >= blocks.q_len) return total;
     if (MASKED && item.is(Step::BROKEN) && blocks.is_broken(blocks.slice(item.b, item.h), q / blocks.q_size))
       total = not_a_number();
+    float lse = rows.log_sum(half, total);
+    if (args.sinks) rows.add_sink(half, __ldg(args.sinks + item.h), total, lse);
     if (lane() % 4 == 0) {
       const i64 at = (i64(item.b) * args.heads + item.h) * blocks.q_len + q;
-      args.lse[at] = rows.log_sum(half, total);
+      if (args.lse) args.lse[at] = lse;
       if (TRACKS_MAX) args.max_scores[at] = total == total ? rows.peak[half] * LN2 : total;
     }
     return total;
@@ -196,20 +202,9 @@ class Consumer {
 extern "C" __global__ __launch_bounds__(128 * (GROUPS + 1), 1) void forward(const __grid_constant__ Maps maps,
                                                                             const __grid_constant__ Arguments args,
                                                                             const __grid_constant__ Masking masking) {
-  extern __shared__ __align__(1024) char memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0)
     shared.queue.channel.init(1), shared.queries.init(WARPS), shared.keys.init(WARPS), shared.values.init(WARPS);
-  fence_async();
-  __syncthreads();
-
-  const int warp = uniform(threadIdx.x / 32) - 4;
-  if (warp < 0) {
-    give_up_registers<GROUPS == 2 ? 24 : 32>();
-    if (warp == -4 && is_leader()) run_scheduler(shared.queue, args.schedule, masking.plan, masking.blocks);
-    if (warp == -3 && is_leader()) run_loader(shared, maps, args);
-  } else {
-    take_registers<GROUPS == 2 ? 240 : 160>();
-    Consumer(shared, maps, args, masking, warp).run();
-  }
+  take_roles(shared.queue, args.schedule, masking, [&] { run_loader(shared, maps, args); },
+             [&](int warp) { Consumer(shared, maps, args, masking, warp).run(); });
 }

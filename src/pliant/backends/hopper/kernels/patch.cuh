@@ -1,5 +1,5 @@
 // Where a thread's scores lie, and which of them are visible.
-// The forward pass has queries as the rows of its scores. The backward pass has keys (KEYS_ARE_ROWS).
+// The forward pass has queries as the rows of its scores. backward.cu has keys (KEYS_ARE_ROWS).
 #pragma once
 #include "matrix.cuh"
 #include "mods.h"  // generated: Captures, and the mods as functions
@@ -51,6 +51,7 @@ struct alignas(8) Bits {
   u32 rows[2];
 
   DEVICE bool operator[](int i) const { return rows[half_of(i)] >> rank_in_row(i) & 1; }
+  DEVICE void set(int i) { rows[half_of(i)] |= 1u << rank_in_row(i); }
   DEVICE Bits operator&(Bits other) const { return {rows[0] & other.rows[0], rows[1] & other.rows[1]}; }
   DEVICE Bits operator|(Bits other) const { return {rows[0] | other.rows[0], rows[1] | other.rows[1]}; }
   DEVICE bool any() const { return rows[0] | rows[1]; }
@@ -68,8 +69,8 @@ template <bool CLAMPED> DEVICE Visibility ask_mask_mod(const Captures& captures,
   Visibility result{};
   UNROLL for (int i = 0; i < SCORES; ++i) {
     const Position p = patch.at<CLAMPED>(i);
-    if (visible(captures, AT(p))) result.visible.rows[half_of(i)] |= 1u << rank_in_row(i);
-    if (poisoned(captures, AT(p))) result.poisoned.rows[half_of(i)] |= 1u << rank_in_row(i);
+    if (visible(captures, AT(p))) result.visible.set(i);
+    if (poisoned(captures, AT(p))) result.poisoned.set(i);
   }
   return result;
 }
@@ -107,16 +108,16 @@ DEVICE Visibility evaluate_visibility(const Captures& captures, const Patch& pat
 
 static_assert(sizeof(Bits) == 8, "masking.py sizes the stencils");
 
-// The visibility of the tiles that are neither full nor skipped, found once for all the heads that share it.
+// The visibility of the tiles that are neither full nor skipped, found once for all the heads that share it. The host
+// does not know how many there are: for those past the capacity, each head asks the mask mod itself.
 struct Stencils {
-  Bits* bits;  // [slice][line][tile][thread]; null if each head asks the mask mod itself
+  Bits* bits;  // [slice][stencil][thread]
   int batch_step, head_step;
+  u32 capacity, padding;
 
-  DEVICE Bits* of(const Plan& plan, Step step, int warp) const {
-    const int q_tile = step.q / TILE_QUERIES, kv_tile = step.kv() / TILE_KEYS;
-    const int line = (step.b * batch_step + step.h * head_step) * plan.lines + (KEYS_ARE_ROWS ? kv_tile : q_tile);
-    return bits + i64(line * plan.tiles_per_line + (KEYS_ARE_ROWS ? q_tile : kv_tile)) * (32 * WARPS) +
-           (32 * warp + lane());
+  DEVICE Bits& of(Step step, int warp) const {
+    const u32 number = (step.b * batch_step + step.h * head_step) * capacity + step.stencil;
+    return bits[u64(number) * (32 * WARPS) + (32 * warp + lane())];
   }
 };
 
@@ -129,25 +130,31 @@ struct Masking {
 
   DEVICE Visibility visibility(Step step, int warp) const {
     if (step.kind() == FULL || step.kind() == SKIPPED) return {};
-    if (USES_STENCILS && stencils.bits) return {*stencils.of(plan, step, warp), {}};
+    if (USES_STENCILS && step.stencil < stencils.capacity) return {stencils.of(step, warp), {}};
     return evaluate_visibility(captures, Patch(blocks, step, warp), step.kind());
   }
 };
 
-// A block takes a few tiles of a line. `heads` is the number of stencil slices in a batch entry.
+// A block takes a few of a line's stencils. `heads` is the number of stencil slices in a batch entry.
 extern "C" __global__ void cut_stencils(const __grid_constant__ Masking masking, int2 sizes) {
   if constexpr (USES_STENCILS) {
     const auto [heads, blocks_per_line] = sizes;
     const Plan& plan = masking.plan;
-    const int line = blockIdx.x / blocks_per_line % plan.lines, slice = blockIdx.x / blocks_per_line / plan.lines;
+    const int rank = blockIdx.x / blocks_per_line % plan.lines, slice = blockIdx.x / blocks_per_line / plan.lines;
     const int b = slice / heads, h = slice % heads, warp = threadIdx.x / 32;
-    const uint2* kinds = plan.kinds_of(masking.blocks.slice(b, h), line);
-    for (int tile = blockIdx.x % blocks_per_line; tile < plan.tiles_per_line; tile += blocks_per_line) {
-      const Kind kind = kind_in(kinds[tile / 32], tile % 32);
-      const Step step = step_at(b, h, line, tile, kind, masking.blocks);
-      if (kind == PARTIAL || kind == MIXED)
-        *masking.stencils.of(plan, step, warp) =
-            evaluate_visibility(masking.captures, Patch(masking.blocks, step, warp), kind).visible;
+    const Line line = Walk::line_at(plan, masking.blocks.slice(b, h), rank);
+    const uint2* kinds = plan.kinds_of(masking.blocks.slice(b, h), line.index);
+    Step step = Step::opening(b, h, line);
+    u32 own = step.stencil + blockIdx.x % blocks_per_line;
+    for (int word = line.start; word >= 0; --word) {
+      for (u32 left = __brev(kinds[word].y); left; left &= left - 1, step.advance(1)) {
+        if (step.stencil != own || own >= masking.stencils.capacity) continue;
+        const int bit = 32 - __ffs(left);
+        step.move_to(32 * word + bit, kind_in(kinds[word], bit), masking.blocks);
+        masking.stencils.of(step, warp) =
+            evaluate_visibility(masking.captures, Patch(masking.blocks, step, warp), step.kind()).visible;
+        own += blocks_per_line;
+      }
     }
   }
 }

@@ -7,7 +7,7 @@
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
-struct alignas(64) TensorMap { char opaque[128]; };
+struct alignas(128) TensorMap { char opaque[128]; };
 
 constexpr int ROW_BYTES = 128;
 constexpr int chunks_of(int width) { return (width + 63) / 64; }
@@ -70,6 +70,7 @@ template <int STAGES> struct Channel {
   }
   DEVICE void receive(u32 n) { filled[n % STAGES].wait(n / STAGES & 1); }
   DEVICE void release(u32 n) {
+    __syncwarp();
     if (is_leader()) emptied[n % STAGES].arrive();
     __syncwarp();
   }
@@ -94,7 +95,7 @@ template <int WIDTH> DEVICE void prefetch_tile(const TensorMap& map, Row first) 
                  ::"l"(&map), "r"(chunk * 64), "r"(first.position), "r"(first.h), "r"(first.b));
 }
 
-template <class T> DEVICE void load_whole(T& shared, const T* global, Barrier& done) {
+template <class T> DEVICE void load_whole(T& shared, const void* global, Barrier& done) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(address_of(&shared)), "l"(global), "n"(sizeof(T)), "r"(address_of(&done)) : "memory");
 }

@@ -31,7 +31,7 @@ MOD_FUNCTION bool has_broken_row(const Blocks& blocks, int slice, int q, int q_e
   return __any_sync(WHOLE_WARP, broken);
 }
 
-// A warp takes one line, 32 tiles at a time.
+// A warp takes one line, 32 tiles at a time. Until `rank`, its `first_stencil` is the count of its own.
 extern "C" __global__ void classify(const __grid_constant__ Blocks blocks, const __grid_constant__ Plan plan,
                                     const __grid_constant__ Tiling t) {
   const i64 item = warp_in_grid();
@@ -47,7 +47,7 @@ extern "C" __global__ void classify(const __grid_constant__ Blocks blocks, const
     const uint2 bits{__ballot_sync(WHOLE_WARP, kind & 1), __ballot_sync(WHOLE_WARP, kind & 2)};
     if (lane == 0) plan.kinds_of(slice, line.index)[word] = bits;
     if (bits.x | bits.y) line.start = word;
-    line.tiles += __popc(bits.x | bits.y);
+    line.tiles += __popc(bits.x | bits.y), line.first_stencil += __popc(bits.y);
   }
   const int q = line.index * t.tile_queries;
   line.is_broken = !t.lines_are_keys && has_broken_row(blocks, slice, q, q + t.tile_queries);
@@ -58,13 +58,16 @@ extern "C" __global__ void classify(const __grid_constant__ Blocks blocks, const
 extern "C" __global__ void rank(const __grid_constant__ Plan plan, const __grid_constant__ Tiling t) {
   const i64 item = warp_in_grid();
   if (item >= t.lines_in_all) return;
-  const Line line = t.unordered[item];
+  Line line = t.unordered[item];
   const i64 first = item - line.index;
   int before = 0;
+  float stencils = 0;  // exact as far as any buffer reaches, and then it cannot wrap around
   for (int other = threadIdx.x % 32; other < plan.lines; other += 32) {
-    const int tiles = t.unordered[first + other].tiles;
-    before += tiles > line.tiles || (tiles == line.tiles && other < line.index);
+    const Line rival = t.unordered[first + other];
+    if (rival.tiles > line.tiles || (rival.tiles == line.tiles && other < line.index))
+      ++before, stencils += rival.first_stencil;
   }
   before = __reduce_add_sync(WHOLE_WARP, before);
+  line.first_stencil = __reduce_add_sync(WHOLE_WARP, u32(fminf(stencils, 1 << 24)));
   if (threadIdx.x % 32 == 0) plan.order[first + before] = line;
 }

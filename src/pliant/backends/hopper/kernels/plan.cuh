@@ -28,9 +28,10 @@ struct Blocks {
 
 struct alignas(16) Line {
   int index;
-  int tiles;      // that are not skipped
-  int start;      // the last word that has any
-  int is_broken;  // whether the block list of one of its queries is
+  int tiles;               // that are not skipped
+  int start;               // the last word that has any
+  u32 is_broken : 1;       // whether the block list of one of its queries is
+  u32 first_stencil : 31;  // its PARTIAL and MIXED tiles are numbered from here, the last first, through the slice
 };
 
 struct Plan {

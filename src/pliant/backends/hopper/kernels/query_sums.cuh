@@ -1,39 +1,22 @@
-// The backward pass's per-query buffers, with the kernels that run before and after it.
+// The float32 sums of dQ, and the kernels that run before and after the backward kernel.
 #pragma once
 #include "element.cuh"
-#include "pipeline.cuh"
-
-struct alignas(16) Statistics {
-  float log_sum[TILE_QUERIES];         // in base 2; infinite for a row that sees nothing or does not exist
-  float minus_expected[TILE_QUERIES];  // the gradient of lse, less the weighted mean of the weights' gradients
-};
+#include "statistics.cuh"
 
 // Each of the two warpgroups computes half of a tile of dQ: 64 of its 128 rows, or else half of its columns. The
 // float32 sum is kept in the order of their registers, so that each warp adds one contiguous piece.
 constexpr bool DQ_IS_SPLIT_BY_ROWS = TILE_QUERIES == 128;
 constexpr int DQ_CHUNKS = (chunks_of(QK_WIDTH) + 1) / 2, DQ_OCTETS = 8 * DQ_CHUNKS;  // of one warpgroup's columns
+constexpr int WARPS_PER_SUM = DQ_IS_SPLIT_BY_ROWS ? 4 : 8;
 struct WarpSum { float4 elements[DQ_OCTETS][32]; };
-struct QuerySum { WarpSum warps[8]; };
+struct QuerySum { WarpSum warps[WARPS_PER_SUM]; };  // for the queries of one `Statistics`
 
-// [batch, heads, length, width] of 16-bit elements, in units of 8 elements.
-struct Rows {
-  uint4* data;
-  i64 batch_stride, head_stride, row_stride, width;
-
-  DEVICE uint4* at(int b, int h, int row) const { return data + b * batch_stride + h * head_stride + row * row_stride; }
-};
-
-struct QueryTiles {
-  Statistics* statistics;
-  QuerySum* sums;
-  int heads, q_len, tiles_per_head;
-  float scale;
-
-  DEVICE u32 index(int b, int h, u32 q) const { return (b * heads + h) * tiles_per_head + q / TILE_QUERIES; }
-  DEVICE Row first_row(u32 index) const {
-    return {int(index / tiles_per_head / heads), int(index / tiles_per_head % heads),
-            int(index % tiles_per_head * TILE_QUERIES)};
-  }
+struct Upstream {
+  Rows out, grad_out;
+  const float *lse, *grad_lse;
+  const float* sinks;  // null unless they are trained
+  float* sink_terms;   // like lse: what each query adds to the gradient of its head's sink
+  float dropout_gain, padding;
 };
 
 DEVICE float dot(uint4 a, uint4 b) {
@@ -43,51 +26,63 @@ DEVICE float dot(uint4 a, uint4 b) {
   return sum;
 }
 
-// A block of 256 threads fills one tile's statistics, eight lanes to a row, and clears its sum.
-extern "C" __global__ __launch_bounds__(256) void prepare(const __grid_constant__ QueryTiles tiles,
-                                                          const __grid_constant__ Rows out,
-                                                          const __grid_constant__ Rows grad_out, const float* lse,
-                                                          const float* grad_lse) {
-  const auto [b, h, first] = tiles.first_row(blockIdx.x);
-  float sums[TILE_QUERIES / 32] = {};
-  UNROLL for (int pass = 0; pass < TILE_QUERIES / 32; ++pass) {
+// A huge lse, as of padding that -1e9 hides, is too coarse to give the weights back. Rounded up, it keeps them finite.
+DEVICE float shift_for(float lse) { return (lse + (fabsf(lse) > 0x1p24f ? fabsf(lse) * 0x1p-21f : 0)) * LOG2E; }
+
+DEVICE void write_statistics(const Queries& queries, const Upstream& upstream, Row query, float expected) {
+  const i64 at = (i64(query.b) * queries.heads + query.h) * queries.length + query.position;
+  const bool exists = query.position < queries.length, sees = exists && upstream.lse[at] != -infinity();
+  const float minus_expected = sees ? (upstream.grad_lse ? upstream.grad_lse[at] : 0) - expected : 0;
+  Statistics& statistics = queries.statistics[blockIdx.x];
+  const int row = query.position % Statistics::QUERIES;
+  const float log_gain = DROPS ? log2f(upstream.dropout_gain) : 0;
+  statistics.log_sum[row] = sees ? shift_for(upstream.lse[at]) - log_gain : infinity();
+  statistics.minus_expected[row] = DROPS ? minus_expected / upstream.dropout_gain : minus_expected;
+  if (upstream.sinks && exists)
+    upstream.sink_terms[at] = sees ? fast::exp(upstream.sinks[query.h] - upstream.lse[at]) * minus_expected : 0;
+}
+
+// A block fills one `Statistics`, eight lanes to a row, and clears its sum.
+extern "C" __global__ __launch_bounds__(256) void prepare(const __grid_constant__ Queries queries,
+                                                          const __grid_constant__ Upstream upstream, QuerySum* sums) {
+  const auto [b, h, first] = queries.first_row(blockIdx.x);
+  float expected[2] = {};
+  UNROLL for (int pass = 0; pass < 2; ++pass) {
     const int q = first + 32 * pass + threadIdx.x / 8;
     UNROLL for (int chunk = 0; chunk < chunks_of(V_WIDTH); ++chunk) {
       const int column = 8 * chunk + threadIdx.x % 8;
-      if (q < tiles.q_len && column < out.width)
-        sums[pass] += dot(out.at(b, h, q)[column], grad_out.at(b, h, q)[column]);
+      if (q < queries.length && column < upstream.out.width)
+        expected[pass] += dot(upstream.out.at(b, h, q)[column], upstream.grad_out.at(b, h, q)[column]);
     }
   }
-  UNROLL for (int pass = 0; pass < TILE_QUERIES / 32; ++pass) {
-    UNROLL for (int distance = 1; distance < 8; distance *= 2)
-      sums[pass] += __shfl_xor_sync(WHOLE_WARP, sums[pass], distance);
-    if (threadIdx.x % 8) continue;
-    const int row = 32 * pass + threadIdx.x / 8;
-    const i64 at = (i64(b) * tiles.heads + h) * tiles.q_len + first + row;
-    const bool sees = first + row < tiles.q_len && lse[at] != -infinity();
-    tiles.statistics[blockIdx.x].log_sum[row] = sees ? lse[at] * 1.44269504f : infinity();
-    tiles.statistics[blockIdx.x].minus_expected[row] = sees ? (grad_lse ? grad_lse[at] : 0) - sums[pass] : 0;
+  UNROLL for (int distance = 1; distance < 8; distance *= 2) {
+    UNROLL for (int pass = 0; pass < 2; ++pass) expected[pass] += __shfl_xor_sync(WHOLE_WARP, expected[pass], distance);
   }
-  UNROLL for (int octet = 0; octet < DQ_OCTETS; ++octet)
-    tiles.sums[blockIdx.x].warps[threadIdx.x / 32].elements[octet][lane()] = {};
+  if (const int pass = threadIdx.x % 8; pass < 2)
+    write_statistics(queries, upstream, {b, h, first + 32 * pass + int(threadIdx.x / 8)},
+                     pass ? expected[1] : expected[0]);
+  if (!sums) return;
+  UNROLL for (int i = 0; i < sizeof(QuerySum) / sizeof(float4); i += 256)
+    reinterpret_cast<float4*>(sums + blockIdx.x)[i + threadIdx.x] = {};
 }
 
-// A block scales and rounds one tile's sum. A thread takes eight columns of two rows, which four lanes held.
-extern "C" __global__ __launch_bounds__(512) void finish(const __grid_constant__ QueryTiles tiles,
-                                                         const __grid_constant__ Rows grad_query) {
-  const auto [b, h, first] = tiles.first_row(blockIdx.x);
+// A block scales and rounds one sum. A thread takes eight columns of two rows, which four lanes held.
+extern "C" __global__ __launch_bounds__(64 * WARPS_PER_SUM) void finish(const __grid_constant__ Queries queries,
+                                                                        const __grid_constant__ Rows grad_query,
+                                                                        const QuerySum* sums) {
+  const auto [b, h, first] = queries.first_row(blockIdx.x);
   const int warp = threadIdx.x / 64, down = threadIdx.x / 8 % 8;
   UNROLL for (int chunk = 0; chunk < DQ_CHUNKS; ++chunk) {
-    const int octet = 8 * chunk + threadIdx.x % 8, column = DQ_IS_SPLIT_BY_ROWS ? octet : warp / 4 * DQ_OCTETS + octet;
+    const int octet = 8 * chunk + threadIdx.x % 8, column = warp / 4 * DQ_OCTETS + octet;
     u32 pairs[2][4];
     UNROLL for (int i = 0; i < 4; ++i) {
-      const float4 x = tiles.sums[blockIdx.x].warps[warp].elements[octet][4 * down + i];
-      pairs[0][i] = pack(x.x * tiles.scale, x.y * tiles.scale);
-      pairs[1][i] = pack(x.z * tiles.scale, x.w * tiles.scale);
+      const float4 x = sums[blockIdx.x].warps[warp].elements[octet][4 * down + i];
+      pairs[0][i] = pack(x.x * queries.scale, x.y * queries.scale);
+      pairs[1][i] = pack(x.z * queries.scale, x.w * queries.scale);
     }
     UNROLL for (int half = 0; half < 2; ++half) {
-      const int q = first + 16 * (DQ_IS_SPLIT_BY_ROWS ? warp : warp % 4) + 8 * half + down;
-      if (q < tiles.q_len && column < grad_query.width)
+      const int q = first + 16 * (warp % 4) + 8 * half + down;
+      if (q < queries.length && column < grad_query.width)
         grad_query.at(b, h, q)[column] = {pairs[half][0], pairs[half][1], pairs[half][2], pairs[half][3]};
     }
   }

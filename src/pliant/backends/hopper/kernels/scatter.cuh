@@ -5,16 +5,34 @@
 
 enum Dependence { ON_NOTHING, ON_KEY, ON_QUERY, ON_DIAGONAL, ON_ANYTHING };
 
+// An element of a capture's gradient, as backends/capture_sums.py describes it.
+template <bool IS_REPEATABLE> struct Total {
+  float sum;
+
+  DEVICE void add(float x) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(&sum), "f"(x)); }
+};
+
+template <> struct Total<true> {
+  u64 peak, sum;
+
+  DEVICE void add(float x) {
+    const u64 exponent = atomicMax(&peak, u64(__float_as_uint(fabsf(x)))) >> 23;
+    atomicAdd(&sum, u64(__double2ll_rn(x * __longlong_as_double(1023 + FIXED_POINT - exponent << 52))));
+  }
+};
+
+using CaptureTotal = Total<!SUMS_QUERIES>;
+
 // One load of a trained capture. mods.h has its `scatter_offset` and `scatter_amount`, under the tag `Which<I>`.
 template <int I> class Scatter {
   const Captures& captures;
-  float* gradient;
+  CaptureTotal* gradient;
   // While whole tiles add to one element, the sum stays here. Atomics on one address from every warp would queue up.
   decltype(scatter_offset(captures, Which<I>{}, 0, 0, 0, 0, 0, 0, 0)) pending_offset = 0;
   float pending = 0;
 
  public:
-  DEVICE Scatter(const Captures& captures, float* const* gradients)
+  DEVICE Scatter(const Captures& captures, CaptureTotal* const* gradients)
       : captures(captures), gradient(gradients[Which<I>::TARGET]) {}
 
   // `grads` are those of the modified scores, and zero where hidden.
@@ -47,7 +65,7 @@ template <int I> class Scatter {
   }
 
   DEVICE void add_at(i64 offset, float amount) const {
-    if (amount != 0) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(gradient + offset), "f"(amount));
+    if (amount != 0) gradient[offset].add(amount);
   }
 
   template <class Offset, class Amount> DEVICE void add_to_one(Offset offset, Amount amount) {
@@ -129,12 +147,12 @@ template <int I> class Scatter {
 template <int COUNT> struct Scatters : Scatters<COUNT - 1> {
   Scatter<COUNT - 1> last;
 
-  DEVICE Scatters(const Captures& captures, float* const* gradients)
+  DEVICE Scatters(const Captures& captures, CaptureTotal* const* gradients)
       : Scatters<COUNT - 1>(captures, gradients), last(captures, gradients) {}
   template <class Action> DEVICE void each(Action action) { Scatters<COUNT - 1>::each(action), action(last); }
 };
 
 template <> struct Scatters<0> {
-  DEVICE Scatters(const Captures&, float* const*) {}
+  DEVICE Scatters(const Captures&, CaptureTotal* const*) {}
   template <class Action> DEVICE void each(Action) {}
 };

@@ -120,7 +120,8 @@ def query_gradients(
     grad_out = rows.load(rows_at(seeds.grad_out, own.b, own.h, own.q, spec.wide), own.exists, spec.v_width)
     row = statistics_at(call, own.b, own.h, own.q)
     lse, grad_lse = tl.load(seeds.lse + row), tl.load(seeds.grad_lse + row, seeds.has_grad_lse != 0, other=0.0)
-    shift = tl.where(lse == float("-inf"), float("inf"), lse * LOG2E)
+    margin = tl.where(tl.abs(lse) > 2.0**24, tl.abs(lse) * 2.0**-21, 0.0)  # so coarse an lse could let weights overflow
+    shift = tl.where(lse == float("-inf"), float("inf"), (lse + margin) * LOG2E)
     rebuilding = inputs, call, own, query, grad_out, shift, pattern_of(call.dropout, own.b * call.heads + own.h, spec)
     expected = _mean_gradient(seeds, rebuilding, route, spec) - grad_lse
     kept = _terms_at(terms, call, own.b, own.h, own.q)
