@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from . import validation
+from .backends.problem import Outputs
 from .options import AuxOutput, AuxRequest, FlexKernelOptions
 from .sparsity.combinators import ScoreMod
 from .sparsity.lists import blocks_of
+from .torch_ops import precedents
 from .torch_ops.call import Call
 
 if TYPE_CHECKING:  # it takes half a second to import, which a call without a mask need not pay
@@ -88,19 +90,30 @@ def flex_attention(
     """
     if return_lse and return_aux is not None:
         raise ValueError("Cannot specify both return_lse and return_aux: use return_aux=AuxRequest(lse=True) alone")
-    call = check_call(query, key, value, score_mod, block_mask, scale, enable_gqa, kernel_options, dropout_p, sinks)
     wants_max = return_aux is not None and bool(return_aux.max_scores)
-    if torch.compiler.is_dynamo_compiling():
-        from .torch_ops import dynamo
-
-        out, lse, max_scores = dynamo.attend(call, wants_max)
-    else:
-        out, lse, max_scores = call.run(wants_max)
+    is_compiling, signature, outputs = torch.compiler.is_dynamo_compiling(), None, None
+    if not is_compiling and not wants_max and sinks is None and type(dropout_p) in (float, int) and not dropout_p:
+        signature = precedents.signature_of(query, key, value, block_mask, scale, enable_gqa, kernel_options)
+    if signature:
+        wants_lse = return_lse or return_aux is not None
+        outputs = precedents.follow(signature, query, key, value, score_mod, block_mask, wants_lse)
+    if outputs is None:
+        call = check_call(query, key, value, score_mod, block_mask, scale, enable_gqa, kernel_options, dropout_p, sinks)
+        if signature:
+            precedents.note(signature, (query, key, value), call)
+        outputs = _traced(call, wants_max) if is_compiling else call.run(wants_max)
+    out, lse, max_scores = outputs
     if query.dtype.itemsize == 1:
         out = out.to(query.dtype)
     if return_aux is not None:
         return out, AuxOutput(lse if return_aux.lse else None, max_scores if return_aux.max_scores else None)
     return (out, lse) if return_lse else out
+
+
+def _traced(call: Call, wants_max: bool) -> Outputs:
+    from .torch_ops import dynamo
+
+    return dynamo.attend(call, wants_max)
 
 
 def check_call(
@@ -121,7 +134,7 @@ def check_call(
     query, key, value = validation.in_one_dtype(query, key, value)
     options = validation.checked_options(kernel_options) if kernel_options else {}
     if scale is not None and not isinstance(scale, (float, torch.SymFloat)):
-        scale = float(scale)
+        scale = validation.checked_scale(scale)
     dropout_p = 0.0 if dropout_p == 0.0 else validation.checked_rate(dropout_p)
     sinks = None if sinks is None else validation.checked_sinks(sinks, query)
     if block_mask is None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch._C._dynamo import eval_frame
+from torch._C._dynamo import eval_frame, guards
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
@@ -59,6 +59,15 @@ def hidden_from_dynamo(function: Function) -> Function:
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
+
+
+def form_guard(tensor: torch.Tensor) -> Callable[[torch.Tensor], bool]:
+    """Tells, in one quick call, whether another tensor has this one's class, dtype, device, sizes and strides.
+
+    It also compares `requires_grad` and the dispatch keys, with those that this thread's modes add. It keeps no tensor.
+    """
+    make: Any = guards.TensorGuards  # its stub leaves the tensors out
+    return make(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:

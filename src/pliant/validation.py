@@ -1,5 +1,6 @@
 """Checks a call's arguments, so that back ends need not."""
 
+import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -83,6 +84,12 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
     if backend not in BACKEND_NAMES:
         raise ValueError(f"Invalid BACKEND value {backend!r}: choose one of {BACKEND_NAMES}")
     return {name: x for name, x in given.items() if name == "BACKEND" or isinstance(x, int)}
+
+
+def checked_scale(scale: Any) -> float:
+    if isinstance(scale, Tensor) and scale.requires_grad and torch.is_grad_enabled():
+        warnings.warn("`scale` gets no gradient: to train it, multiply by it in `score_mod`", stacklevel=4)
+    return float(scale.detach() if isinstance(scale, Tensor) else scale)
 
 
 def checked_rate(dropout_p: Any) -> float:

@@ -47,12 +47,14 @@ def render_captures(layouts: Sequence[Layout], parameter_types: Sequence[torch.d
 
 def pack_captures(captures: Sequence[Tensor], parameters: Sequence[Number], others: Sequence[int] = ()) -> bytes:
     """`others` are the words of further captures, which have no tensors."""
+    if not (captures or parameters or others):
+        return bytes(8)
     words: list[int] = []
     for capture in captures:
         words += (capture.data_ptr(), *capture.shape, *capture.stride())
     words += others
     kinds = "".join(["d" if type(value) is float else "q" for value in parameters])
-    return struct.pack(f"{len(words)}q{kinds}", *words, *parameters) or bytes(8)
+    return struct.pack(f"{len(words)}q{kinds}", *words, *parameters)
 
 
 def element_offset(load: Node, layout: Layout) -> Node:
