@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 from hypothesis import strategies as st
-from oracle import assert_accurate, check
+from oracle import assert_accurate, check, grid
 from test_attention import LAYOUTS
 
 import pliant
@@ -131,6 +131,11 @@ def masking(case, device):
     return {"mask_mod": mask_mod, "block_size": case.block_size}
 
 
+def most_keys_in_a_row(case, mask, device):
+    visible = mask.get("visible") or mask.get("mask_mod")
+    return visible(*grid(*case.extents, device)).sum(-1).max() if visible else case.kv_len
+
+
 def inputs(backend, case):
     kv_shape = 1 if case.shares_keys else case.batch, case.kv_heads, case.kv_len
     shapes = (*case.extents[:3], case.widths[0]), (*kv_shape, case.widths[0]), (*kv_shape, case.widths[1])
@@ -164,6 +169,8 @@ def check_case(backend, case):
     """
     torch.manual_seed(case.seed)
     mask, samples = masking(case, backend.device), defaultdict(list)
+    if case.dropout_p and case.dtype.itemsize == 2 and most_keys_in_a_row(case, mask, backend.device) <= 1:
+        case = case._replace(dropout_p=0.5)  # whose gain is exact; test_numerics.py records what any other does
 
     def judge_with(draws):
         collect = lambda name, got, exact, plain, dtype: samples[name].append((got, exact, plain))

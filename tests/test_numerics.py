@@ -6,6 +6,7 @@ import math
 
 import pytest
 import torch
+from conftest import HALF_DTYPES, Backend
 from every_backend import IS_INTERPRETED, backend  # noqa: F401
 from oracle import assert_accurate, check, dense_attention, outputs_and_gradients
 
@@ -148,3 +149,12 @@ def test_a_hundred_thousand_terms_in_one_sum(backend, q_len, kv_len):
     v += 3  # so that the roundings in a sum add up
     exact, plain = dense_attention(q.double(), k.double(), v.double())[0], dense_attention(q, k, v)[0]
     assert_accurate("out", attend(backend, q, k, v)[0], exact, plain, q.dtype)
+
+
+@pytest.mark.xfail(raises=AssertionError, strict=True, reason="the backward pass works from the rounded output")
+@pytest.mark.parametrize(("kv_len", "offset", "dropout_p"), [(4096, 3, 0.0), (1, 0, 0.1)], ids=["offset", "lone key"])
+def test_where_the_outputs_rounding_is_the_largest_error(kv_len, offset, dropout_p):
+    """The two known misses of the accuracy rule, which docs/limits.md states."""
+    cpu = Backend("CPU", "cpu", HALF_DTYPES)
+    q, k, v = cpu.inputs(1, 2, 128, kv_len)
+    check(cpu, q, k, v + offset, dropout_p=dropout_p)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from conftest import HALF_DTYPES, NEEDS_GPU, NEEDS_HOPPER, Backend
 from every_backend import IS_INTERPRETED, backend  # noqa: F401
-from hypothesis import Phase, event, given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from random_attention import cases, check_case
 from random_mods import seeded
@@ -36,11 +36,11 @@ KERNELS = {
 # fmt: on
 
 
-def try_cases(backend, strategy, count, **options):
-    @settings(seeded("PLIANT_CASES", count), **options)
+def try_cases(backend, strategy, count):
+    @settings(seeded("PLIANT_CASES", count), phases=[Phase.generate])  # shrinking would take minutes
     @given(strategy)
     def holds(case):
-        event(f"draws: {check_case(backend, case)}")
+        check_case(backend, case)
 
     holds()
 
@@ -59,4 +59,4 @@ def test_any_call(backend):
 )
 def test_many_shapes_on_few_kernels(name):
     backend, fixed = KERNELS[name]
-    try_cases(backend, cases(backend.dtypes[:1], 700, **PLAIN | fixed), 100, phases=[Phase.generate])
+    try_cases(backend, cases(backend.dtypes[:1], 700, **PLAIN | fixed), 100)
