@@ -236,3 +236,16 @@ def test_lists_that_do_not_fit_their_mask():
     ):
         with pytest.raises(ValueError, match=message):
             pliant.flex_attention(*x, block_mask=pliant.BlockMask.from_kv_blocks(*lists, seq_lengths=(256, 256)))
+
+
+@pytest.mark.parametrize("look_up", [lambda h: h in {0, 1}, lambda h: {0: 2.0}.get(h, 1.0)], ids=["set", "dict"])
+def test_an_index_is_no_key(look_up):
+    with pytest.raises(TypeError, match="a set or a dict"):
+        pliant.flex_attention(*torch.zeros(3, 1, 2, 4, 8), lambda s, b, h, q, k: s * look_up(h))
+
+
+def test_a_conversion_to_a_legacy_type_is_not_ignored():
+    q, k, v = torch.randn(3, 1, 2, 4, 8)
+    with pytest.warns(pliant.errors.FallbackWarning, match="a conversion to"):
+        out = pliant.flex_attention(q, k, v, lambda s, *_: s.type(torch.LongTensor), scale=1.0)
+    torch.testing.assert_close(out, (q @ k.mT).trunc().softmax(-1) @ v)

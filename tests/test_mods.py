@@ -129,6 +129,7 @@ FUNCTIONS = {
     "logarithms": lambda s, b, h, q, k, t: (s * s + 1).log() + torch.log2(k + 1) + torch.log1p(s * s) + (s * s + 2).log10(),
     "roots": lambda s, b, h, q, k, t: torch.sqrt(s * s + 1) + (s * s + k + 1).rsqrt() + q.sqrt(),
     "pow": lambda s, b, h, q, k, t: torch.pow(2, s) + torch.pow(s, 2) + s.pow(k) / 16 + s.square() + (k + 1).reciprocal(),
+    "python types": lambda s, b, h, q, k, t: (q / 3).to(int) + (q - k).to(bool) + s.to(float).type_as(other=s),
     "trigonometry": lambda s, b, h, q, k, t: torch.sin(s) + (s * k).cos() + torch.tan(s / 2) + torch.sin(q),
     "sigmoids": lambda s, b, h, q, k, t: torch.tanh(s) + s.sigmoid() + torch.erf(s) + F.sigmoid(s) + F.tanh(s),
     "relu": lambda s, b, h, q, k, t: torch.relu(s) + F.relu(s - 0.5) + (q - k).relu() + F.leaky_relu(s, 0.25),

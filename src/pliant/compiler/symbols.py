@@ -62,6 +62,12 @@ class Traced:
             "at once: use tensor operations on it, index a tensor with it, or choose with torch.where."
         )
 
+    def __hash__(self) -> NoReturn:
+        raise ModError(
+            f"a mod looks an index or a score up in a set or a dict at {current_site()}, which would never find it. "
+            "Test `in` on a tuple, or index a tensor."
+        )
+
     tolist = __int__ = __float__ = __index__ = item
 
 

@@ -29,7 +29,7 @@ from .symbols import (
     subscript,
     truth,
 )
-from .tape import Tape, operand_type, untraceable
+from .tape import NUMBER_TYPES, Tape, operand_type, untraceable
 
 Function = Callable[..., Any]
 FUNCTIONS: dict[str, Function] = {}
@@ -213,13 +213,21 @@ def _gelu(x: Any, approximate: str = "none") -> Value:
 
 
 @_spelled("to", "type", "type_as", "as_tensor")
-def _to(tape: Tape, input: Any, *targets: Any, dtype: torch.dtype | None = None, **_: Any) -> Value:
+def _to(tape: Tape, input: Any, *targets: Any, **named: Any) -> Value:
     """Devices are ignored: a mod runs where its call does."""
-    for target in targets:
-        dtype = (
-            target.dtype if isinstance(target, Tensor | Traced) else target if type(target) is torch.dtype else dtype
-        )
+    dtypes = map(_dtype_of, (named.get("dtype"), named.get("other"), named.get("tensor"), *targets))
+    dtype = next(filter(None, dtypes), None)
     return elementwise(lambda x: convert(x, dtype or x.dtype), tape, (input,))
+
+
+def _dtype_of(target: Any) -> torch.dtype | None:
+    if isinstance(target, Tensor | Traced):
+        return target.dtype
+    if isinstance(target, type) and target in NUMBER_TYPES:
+        return NUMBER_TYPES[target]
+    if isinstance(target, type) or (isinstance(target, str) and target.endswith("Tensor")):
+        raise untraceable(f"a conversion to {target}")
+    return target if type(target) is torch.dtype else None
 
 
 for _name in ("bool", "short", "int", "long", "half", "bfloat16", "float", "double"):
