@@ -137,7 +137,7 @@ def test_a_nan_stays_in_its_row_or_its_head(backend, q_len, place, poison):
     for name, before, after in zip(("out", "lse", "dq", "dk", "dv"), clean, spoiled, strict=True):
         may_change = (1, 0) if name in ("dk", "dv") else (1, slice(2)) if place in ("key", "value") else (1, 0, 0)
         after[may_change] = before[may_change]
-        torch.testing.assert_close(after, before, msg=name)
+        within_the_spacing_of(10)(name, after, before.double(), None, before.dtype)  # rows may be rescaled together
 
 
 @pytest.mark.parametrize(("q_len", "kv_len"), [(3, 100_003), (65, 100_003), (100_003, 20)])
