@@ -112,7 +112,7 @@ def raised(peak: tl.tensor, other: tl.tensor) -> tl.tuple:
     """The greater of two peaks, what to subtract from scores under it, and how sums under the first one shrink."""
     new_peak = tl.maximum(peak, other)
     shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-    return new_peak, shift, tl.exp(peak - shift)
+    return new_peak, shift, tl.where(peak == shift, 1.0, tl.exp(peak - shift))  # a fused product would not cancel
 
 
 @triton.jit
