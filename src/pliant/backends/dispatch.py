@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..compiler.dense import raises_on
+from ..compiler.tape import raises_on
 from ..errors import BackendError, ToolchainError, warn_once
 from ..runtime import tuner
 from . import reference

@@ -1,20 +1,18 @@
 """Evaluates any mod at given positions with PyTorch: by its graph where it has one, and otherwise as it is."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from ..errors import ModError, UntraceableError, warn_once
+from ..errors import UntraceableError, warn_once
 from ..torch_internals import values_are_unknown
+from . import untraced
 from .faults import raise_if_poisoned
 from .graph import INDEX_NAMES, Axis
 from .program import Extents, bind, on_device
-from .render_torch import Evaluator, gather
-from .symbols import spelled_out
+from .render_torch import Evaluator
 from .tape import Trace, raises_on
 from .tracer import Mod, trace
 
@@ -39,13 +37,13 @@ class DenseMod:
     def visibility(self, positions: Sequence[Tensor], wanted: Tensor) -> tuple[Tensor, Tensor]:
         """A mask's value and where it is poisoned. They count only where `wanted`. All the arguments broadcast."""
         if self.trace is None:
-            return _scattered(self.mod, positions, wanted), wanted.new_zeros(())
+            return untraced.evaluate(self.mod, positions, wanted), wanted.new_zeros(())
         evaluate = self._checked(self.trace, positions, wanted, wanted.new_zeros((), dtype=torch.float32))
         return evaluate(self.mods.program.visible), evaluate(self.mods.program.poisoned)
 
     def score(self, score: Tensor, positions: Sequence[Tensor], wanted: Tensor) -> Tensor:
         if self.trace is None:
-            return _scattered(self.mod, [score, *positions], wanted)
+            return untraced.evaluate(self.mod, [score, *positions], wanted)
         return self._checked(self.trace, positions, wanted, score)(self.mods.program.score)
 
     def _checked(self, trace: Trace, positions: Sequence[Tensor], wanted: Tensor, score: Tensor) -> Evaluator:
@@ -58,11 +56,7 @@ class DenseMod:
         """Which of the batch and the head a mask mod depends on."""
         if self.trace is not None:
             return self.mods.program.visible.reads | self.mods.program.poisoned.reads
-        position = [torch.zeros((), dtype=torch.int64, device=self.device) for _ in INDEX_NAMES]
-        with _Watching() as watch:
-            self.mod(*position)
-        reads = Axis.BATCH if watch.saw(position[0]) else Axis.NONE
-        return reads | (Axis.HEAD if watch.saw(position[1]) else Axis.NONE)
+        return untraced.reads(self.mod, self.device)
 
 
 def _try_to_trace(mod: Mod, device: torch.device, score_dtype: torch.dtype | None) -> Trace | None:
@@ -74,66 +68,3 @@ def _try_to_trace(mod: Mod, device: torch.device, score_dtype: torch.dtype | Non
     except UntraceableError as error:
         warn_untraceable(error)
         return None
-
-
-def _scattered(mod: Mod, arguments: Sequence[Tensor], wanted: Tensor) -> Tensor:
-    """Runs the mod on the wanted positions alone: it may well fail on the others."""
-    wanted, *arguments = torch.broadcast_tensors(wanted, *arguments)
-    dtype = torch.bool if len(arguments) == len(INDEX_NAMES) else arguments[0].dtype
-    if values_are_unknown():  # shapes may not depend on values, so a wanted position stands in for the others
-        chosen = wanted.flatten()
-        places = torch.where(chosen, torch.arange(chosen.shape[0], device=chosen.device), chosen.int().argmax())
-        return _map(mod, [argument.flatten()[places] for argument in arguments]).to(dtype).view(wanted.shape)
-    result = torch.zeros_like(wanted, dtype=dtype, memory_format=torch.contiguous_format)
-    flat = [argument[wanted] for argument in arguments]
-    return result.masked_scatter(wanted, _map(mod, flat).to(dtype)) if len(flat[0]) else result
-
-
-def _map(mod: Mod, flat: Sequence[Tensor]) -> Tensor:
-    def at_one_position(*position: Tensor) -> Tensor:
-        return torch.as_tensor(mod(*position), device=flat[0].device).reshape(())
-
-    try:
-        with _BatchedIndexing(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")  # the user has had our own warning
-            return torch.vmap(at_one_position, randomness="different")(*flat)
-    except RuntimeError as error:  # vmap refuses Python branches, and an autograd.Function without a rule
-        if values_are_unknown():
-            raise ModError(
-                f"under torch.compile or torch.export, a mod that pliant cannot compile must work with torch.vmap: "
-                f"{error}. Keep this call out of the graph with torch.compiler.disable."
-            ) from error
-        return torch.stack([at_one_position(*position) for position in zip(*flat, strict=True)])
-
-
-def subscript_on_device(table: Tensor, key: Any) -> Tensor:
-    """`table[key]`, without the `.item()` that PyTorch calls on a 0-d index."""
-    parts = spelled_out(key, table.dim())
-    scalars = [isinstance(part, Tensor) and not part.shape and part.dtype != torch.bool for part in parts]
-    if not any(scalars):
-        return table[key]
-    pairs = list(zip(parts, scalars, strict=True))
-    indices: list[Any] = [part.long() if is_scalar else None for part, is_scalar in pairs if part is not None]
-    return gather(table, indices)[tuple(part for part, is_scalar in pairs if not is_scalar)]
-
-
-class _BatchedIndexing(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return subscript_on_device(*args) if func is Tensor.__getitem__ else func(*args, **(kwargs or {}))
-
-
-class _Watching(TorchFunctionMode):
-    """Notes the tensors whose values are used."""
-
-    def __init__(self) -> None:
-        self.used: list[Any] = []
-
-    def saw(self, tensor: Tensor) -> bool:
-        return any(tensor is other for other in self.used)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__name__
-        if not (name == "__get__" or name.startswith("new_") or name.endswith("_like")):
-            for argument in (*args, *(kwargs or {}).values()):
-                self.used += argument if isinstance(argument, tuple | list) else [argument]
-        return func(*args, **(kwargs or {}))

@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .graph import PROVEN, Axis, Node, Number, cast, const, is_integer, walk
+from .graph import PROVEN, Axis, Node, Number, is_integer, walk
+from .offsets import element_offset
 from .ops import OPS
 from .program import Layout
-from .simplify import simplified
 
 SUPPORT_HEADER = Path(__file__).with_name("mod_support.h")
 CUDA_HEADERS = SUPPORT_HEADER, SUPPORT_HEADER.with_suffix(".cuh")
@@ -55,30 +55,6 @@ def pack_captures(captures: Sequence[Tensor], parameters: Sequence[Number], othe
     words += others
     kinds = "".join(["d" if type(value) is float else "q" for value in parameters])
     return struct.pack(f"{len(words)}q{kinds}", *words, *parameters)
-
-
-def element_offset(load: Node, layout: Layout) -> Node:
-    """Where in its capture's memory a load reads."""
-    dtype = torch.int64 if layout.wide else torch.int32
-    offset = const(0, dtype)
-    for dimension, index in enumerate(load.args):
-        step = simplified(cast(index, dtype))
-        if not (layout.unit_stride and dimension == layout.rank - 1):
-            stride = cast(Node("stride", torch.int64, value=(load.value[0], dimension)), dtype)
-            step = Node("mul", dtype, (step, stride), PROVEN)
-        offset = Node("add", dtype, (offset, step), PROVEN) if dimension else step
-    return offset
-
-
-def dense_offset(load: Node, layout: Layout) -> Node:
-    """Where the element that a load reads lies in a contiguous tensor of the capture's shape, such as its gradient."""
-    dtype = torch.int64 if layout.wide else torch.int32
-    offset = const(0, dtype)
-    for dimension, index in enumerate(load.args):
-        size = cast(Node("size", torch.int64, value=(load.value[0], dimension)), dtype)
-        rows = Node("mul", dtype, (offset, size), PROVEN)
-        offset = simplified(Node("add", dtype, (rows, simplified(cast(index, dtype))), PROVEN))
-    return offset
 
 
 def render_function(name: str, arguments: str, result: Node, layouts: Sequence[Layout]) -> str:

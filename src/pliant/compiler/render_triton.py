@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .graph import PROVEN, Axis, Node, Number, walk
+from .offsets import element_offset
 from .ops import OPS
 from .program import Layout
-from .render_c import element_offset
 
 POSITION = ("b", "h", "q", "kv")
 

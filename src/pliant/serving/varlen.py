@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..attention import flex_attention
-from ..compiler.dense import raises_on
+from ..compiler.tape import raises_on
 from ..create import create_block_mask
 from ..options import FlexKernelOptions
 from ..sparsity.combinators import MaskMod, ScoreMod, noop_mask

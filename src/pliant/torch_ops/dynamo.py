@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..backends.problem import Outputs, score_type
-from ..compiler.dense import subscript_on_device
 from ..compiler.symbols import Traced
 from ..compiler.tracer import Mod
+from ..compiler.untraced import subscript_on_device
 from ..errors import warn_once
 from ..sparsity.lists import Blocks
 from . import masks

@@ -9,12 +9,12 @@ import torch
 from ...compiler.derivative import Scatter, differentiate
 from ...compiler.exponent import on_raw_scores
 from ...compiler.graph import BATCH, HEAD, KEY, QUERY, Axis, Node, cast
+from ...compiler.offsets import dense_offset
 from ...compiler.program import Program
 from ...compiler.render_c import (
     C_TYPES,
     HOST_HEADERS,
     POSITION_ARGUMENTS,
-    dense_offset,
     render_constants,
     render_function,
 )

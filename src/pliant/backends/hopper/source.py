@@ -8,11 +8,11 @@ import torch
 from ...compiler.derivative import Scatter, differentiate
 from ...compiler.exponent import exponent_of, on_raw_scores
 from ...compiler.graph import FALSE, Axis, Node, named_input
+from ...compiler.offsets import dense_offset
 from ...compiler.program import Program
 from ...compiler.render_c import (
     CUDA_HEADERS,
     POSITION_ARGUMENTS,
-    dense_offset,
     render_captures,
     render_constants,
     render_function,

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from ...compiler.derivative import Scatter, differentiate
 from ...compiler.exponent import exponent_of, on_raw_scores
 from ...compiler.graph import Axis, Node, const, named_input, walk
+from ...compiler.offsets import dense_offset
 from ...compiler.program import Program
-from ...compiler.render_c import dense_offset
 from ...compiler.render_triton import POSITION, render_function, render_module, rounds_every_step, varies_by_score
 from ...runtime.triton_launcher import Functions
 
