@@ -1,5 +1,6 @@
 """The `backend` fixture, which runs a test on every back end that this machine has."""
 
+import os
 from typing import NamedTuple
 
 import pytest
@@ -9,6 +10,7 @@ from pliant import errors
 
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
 NEEDS_HOPPER = [pytest.mark.gpu, pytest.mark.skipif(not HAS_HOPPER, reason="needs a Hopper GPU")]
 
@@ -43,11 +45,19 @@ BACKENDS = [
     pytest.param(Backend("CPU", "cpu", ALL_DTYPES), id="cpu"),
     pytest.param(Backend("TRITON", "cuda", (*HALF_DTYPES, torch.float32)), id="triton", marks=NEEDS_GPU),
 ]
+INTERPRETED = Backend("TRITON", "cpu", (torch.float16, torch.float32))  # it cannot multiply bfloat16
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=[pytest.param(INTERPRETED, id="interpreted")] if IS_INTERPRETED else BACKENDS)
 def backend(request):
-    return request.param
+    if not IS_INTERPRETED:
+        yield request.param
+        return
+    from triton_stand_ins import Interpreter, complete_the_interpreter
+
+    complete_the_interpreter()
+    with Interpreter().installed():
+        yield request.param
 
 
 @pytest.fixture(params=[x for x in BACKENDS if x.values[0].device == "cuda"])

@@ -1,13 +1,10 @@
 """Extreme numbers, on every back end. The only mod adds a table, so that a GPU compiles little."""
 
-# ruff: noqa: F811
-
 import math
 
 import pytest
 import torch
-from conftest import HALF_DTYPES, Backend
-from every_backend import IS_INTERPRETED, backend  # noqa: F401
+from conftest import HALF_DTYPES, IS_INTERPRETED, Backend
 from oracle import assert_accurate, check, dense_attention, outputs_and_gradients
 
 import pliant

@@ -1,14 +1,11 @@
 """Random mods against PyTorch running the same code. PLIANT_EXAMPLES sets their number."""
 
-# ruff: noqa: F811
-
 import functools
 import importlib
 import operator
 
 import pytest
 import torch
-from every_backend import backend  # noqa: F401
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import check, grid

@@ -1,11 +1,8 @@
 """Random calls against the oracle. PLIANT_CASES sets how many each test tries."""
 
-# ruff: noqa: F811
-
 import pytest
 import torch
-from conftest import HALF_DTYPES, NEEDS_GPU, NEEDS_HOPPER, Backend
-from every_backend import IS_INTERPRETED, backend  # noqa: F401
+from conftest import HALF_DTYPES, IS_INTERPRETED, NEEDS_GPU, NEEDS_HOPPER, Backend
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from random_attention import cases, check_case

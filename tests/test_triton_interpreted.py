@@ -1,4 +1,4 @@
-"""Runs `test_triton.py` on the CPU. Triton chooses its interpreter on import, so that takes a process of its own."""
+"""Runs Triton's kernels on the CPU. Triton chooses its interpreter on import, so that takes a process of its own."""
 
 import os
 import subprocess
@@ -10,7 +10,16 @@ import pytest
 pytest.importorskip("triton")
 
 
-def test_the_kernels_under_the_interpreter():
-    command = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).with_name("test_triton.py")
-    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+def run_interpreted(*arguments, **defaults):
+    command = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments
+    environment = defaults | dict(os.environ, TRITON_INTERPRET="1")
+    result = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout + result.stderr
+
+
+def test_the_kernels_under_the_interpreter():
+    run_interpreted("test_triton.py")
+
+
+def test_random_mods_and_calls_under_the_interpreter():
+    run_interpreted("-k", "interpreted", "test_properties.py", "test_random_attention.py", PLIANT_EXAMPLES="40")

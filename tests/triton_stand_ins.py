@@ -102,6 +102,7 @@ def _convert_float(data, source, target, rounding):
     return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
 
 
+@functools.cache
 def complete_the_interpreter():
     """It lacks libdevice, mistypes comparisons, truncates to bfloat16, and patches the language at every call."""
     interpreter = triton.runtime.interpreter
