@@ -28,14 +28,14 @@ def flex(workload: Workload, mods: Mods, backend: str = "AUTO", mode: str | None
     return _bind(pytorch, torch.compile(pytorch.flex_attention, dynamic=False, mode=mode), workload, mods, backend)
 
 
-def cudnn(workload: Workload, mods: Mods):
+def cudnn(workload: Workload, mods: Mods, dropout_p: float = 0.0):
     if workload.built_in is None or set(workload.built_in) - {"causal"}:
         return None
 
     def attend(query, key, value):
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             options = {"is_causal": bool(workload.built_in), "enable_gqa": key.shape[1] != query.shape[1]}
-            return torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
+            return torch.nn.functional.scaled_dot_product_attention(query, key, value, dropout_p=dropout_p, **options)
 
     return attend
 

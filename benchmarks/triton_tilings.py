@@ -14,7 +14,7 @@ from contestants import ours
 from timing import median_milliseconds
 from workloads import WORKLOADS
 
-from pliant.backends.triton import splits
+from pliant.backends import dispatch
 from pliant.backends.triton.step import Step
 from pliant.backends.triton.tilings import Role, Tiling
 from pliant.errors import ToolchainError
@@ -31,7 +31,7 @@ def steps_of(name: str, launches: bool) -> dict[Role, Step]:
         return select(step) if launches else mock.Mock()
 
     attend = ours(workload, workload.mods("cuda"), "TRITON")
-    with mock.patch.object(Step, "select", record), mock.patch.object(splits, "_plans", {}):
+    with mock.patch.object(Step, "select", record), mock.patch.object(dispatch, "_plans", {}):
         out = attend(*workload.inputs("cuda", torch.bfloat16))
         if out.requires_grad:
             out.backward(torch.randn_like(out))

@@ -79,6 +79,17 @@ def learned_bias(device):
     return Mods(None, lambda s, b, h, q, k: s + table[h, torch.clamp(q - k, -128, 128) + 128], (table,))
 
 
+def bucketed_bias(device):
+    table = torch.randn(32, 16, device=device, requires_grad=True)
+    bucket = (3 * torch.arange(-2048, 2048, device=device).abs().log1p()).long()
+    return Mods(None, lambda s, b, h, q, k: s + table[bucket[q - k + 2048], h], (table,))
+
+
+def matrix_bias(device):
+    bias = torch.randn(4096, 4096, device=device, dtype=torch.bfloat16)
+    return Mods(None, lambda s, b, h, q, k: s + bias[q, k])
+
+
 def neighbourhood(device):
     return Mods(lambda b, h, q, k: ((q // 128 - k // 128).abs() <= 6) & ((q % 128 - k % 128).abs() <= 6))
 
@@ -102,6 +113,8 @@ WORKLOADS = {
     "alibi": Workload(2, 16, 8192, 128, alibi, (1.3, 1.05)),
     "softcap": Workload(2, 16, 8192, 128, softcap, (1.65, 1.15), built_in=CAUSAL | {"softcap": 30.0}),
     "learned_bias": Workload(4, 16, 2048, 64, learned_bias, (2.5, 80)),
+    "bucketed_bias": Workload(4, 16, 2048, 64, bucketed_bias, (1.0, 1.0)),
+    "matrix_bias": Workload(4, 16, 4096, 128, matrix_bias, (1.0, 1.0)),
     "neighbourhood": Workload(2, 16, 16384, 64, neighbourhood, (2.0, 1.6)),
     "gathered_mask": Workload(128, 4, 342, 128, gathered_mask, (1.7, 1.3), kv_len=1003),
     "decode_batch": Workload(32, 32, 1, 128, dense, (1.0,), kv_heads=8, kv_len=8192, built_in={}),

@@ -7,6 +7,9 @@ import pytest
 import torch
 
 from pliant import errors
+from pliant.backends import dispatch
+from pliant.runtime import tuner
+from pliant.torch_ops import precedents
 
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
@@ -79,7 +82,11 @@ def usual_backend(device):
 @pytest.fixture(autouse=True)
 def fresh_state():
     torch.manual_seed(0)
-    errors._already_said.clear()
+    for memory in errors._already_said, dispatch._plans, precedents._precedents, tuner._failures:
+        memory.clear()
+    yield
+    if HAS_GPU and torch.cuda.memory_reserved() > 2**30:  # parallel workers share the card
+        torch.cuda.empty_cache()
 
 
 def pytest_configure(config):

@@ -94,7 +94,8 @@ def check(backend, q, k, v, score_mod=None, mask_mod=None, *, trained=(), block_
     """Holds pliant's output, lse and every gradient to the oracle, and returns them.
 
     `score_mod` takes the `trained` tensors after its five arguments. Options: `scale`, `block_size`, `use_lse`,
-    `sinks` (whose gradient comes last), `dropout_p` (under the reference's pattern), and `judge` for `assert_accurate`.
+    `use_out` (whether the loss does), `sinks` (whose gradient comes last), `dropout_p` (under the reference's pattern),
+    and `judge` for `assert_accurate`.
     """
     sinks, dropout_p, factors = options.get("sinks"), options.get("dropout_p", 0.0), None
     scale, batch, heads = options.get("scale"), *q.shape[:2]
@@ -118,6 +119,8 @@ def check(backend, q, k, v, score_mod=None, mask_mod=None, *, trained=(), block_
     draws = 16 if q.itemsize == 2 and is_small else 1
     grad_lse = backend.randn(*q.shape[:3]) if options.get("use_lse") else None
     seeds = [(backend.randn(*q.shape[:3], v.shape[3]).to(q.dtype), grad_lse) for _ in range(draws)]
+    if not options.get("use_out", True):
+        seeds = [(torch.zeros_like(seeds[0][0]), backend.randn(*q.shape[:3])) for _ in range(draws)]
     if dropout_p:
         kept = dropout_pattern(backend._replace(name="REFERENCE"), dropout_p, *q.shape[:3], k.shape[2], 256)
         factors = kept.double() / (1 - dropout_p)

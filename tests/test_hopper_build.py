@@ -8,7 +8,7 @@ import torch
 
 from pliant.attention import check_call
 from pliant.backends import hopper
-from pliant.backends.hopper import config, source
+from pliant.backends.hopper import config, search, source
 from pliant.compiler.program import bind
 from pliant.compiler.render_c import CUDA_HEADERS, POSITION_ARGUMENTS, render_captures, render_function
 from pliant.compiler.tracer import trace
@@ -31,6 +31,11 @@ MODS = {
     "softcap": (lambda s, b, h, q, k: 30 * torch.tanh(s / 30), causal),
     "relative_bias": (lambda s, b, h, q, k: s + table[h, (q - k).clamp(-128, 128) + 128], causal),
 }
+matrix, buckets = torch.empty(LENGTH, LENGTH), torch.zeros(LENGTH, dtype=torch.int64)
+MODS |= {
+    "matrix": (lambda s, b, h, q, k: s + matrix[q, k], causal),
+    "buckets": (lambda s, b, h, q, k: s + table[h, buckets[(q - k).abs()]], causal),
+}
 
 
 def program_of(score_mod, mask_mod):
@@ -42,8 +47,11 @@ def fitting(configs, operands):
 
 
 def sources(name, qk_width, v_width, dtype=torch.bfloat16, trained=(), most=1, **policies):
-    program = program_of(*MODS[name])
-    operands = config.Operands(dtype, qk_width, v_width, MODS[name][1] is not None, True, **policies)
+    program = search._for_strips(program_of(*MODS[name]))
+    sheet = config.sheet_itemsize(program, max(qk_width, v_width))
+    operands = config.Operands(
+        dtype, qk_width, v_width, MODS[name][1] is not None, True, sheet_itemsize=sheet, **policies
+    )
     forward = fitting(config.forward_configs(operands, program), operands)[:most]
     backward = fitting(config.backward_configs(operands, program), operands)[:most]
     queries = [] if operands.sums_queries else fitting(config.query_configs(operands, program), operands)[:most]
@@ -87,6 +95,13 @@ def test_a_trained_bias_keeps_the_products_asynchronous(width):
     assert "C75" not in compile_source(sources("relative_bias", width, width, trained=(0,))[1]).log
 
 
+@pytest.mark.parametrize("name", ["matrix", "buckets", "relative_bias"])
+def test_a_bias_is_staged_and_costs_a_score_no_load(name):
+    for kernel in sources(name, 128, 128):
+        logit = re.search(r"float logit\(.*?\n}", kernel.files["mods.h"], re.DOTALL)[0]
+        assert "strip[0]" in logit and "fetch" not in logit
+
+
 def test_the_report_shows_a_kernel_that_is_short_of_registers():
     program, operands = program_of(None, causal), config.Operands(torch.bfloat16, 64, 128, True, True)
     cramped = config.ForwardConfig(192, 128, overlaps_values=True, max_strips=0)
@@ -102,10 +117,11 @@ def test_some_candidate_fits_every_head_size_and_mod():
     many = lambda s, b, h, q, k: (
         s * table[h, (q - k) % 257] + table[0, k % 257] * s + table[1, (k - q) % 257] + table[2, q % 257]
     )
-    program = program_of(many, causal)
+    program = program_of(lambda s, b, h, q, k: many(s, b, h, q, k) + matrix[q, k], causal)
     for qk_width in range(16, config.MAX_WIDTH + 1, 16):
         for v_width in range(16, config.MAX_WIDTH + 1, 16):
-            operands = config.Operands(torch.bfloat16, qk_width, v_width, True, True)
+            sheet = config.sheet_itemsize(program, max(qk_width, v_width))
+            operands = config.Operands(torch.bfloat16, qk_width, v_width, True, True, sheet_itemsize=sheet)
             assert fitting(config.forward_configs(operands, program), operands), operands
             assert fitting(config.backward_configs(operands, program), operands), operands
             repeatable = operands._replace(sums_queries=False)

@@ -71,6 +71,27 @@ def test_every_line_of_every_section_is_taken(monkeypatch, lines):
     check(hopper, *hopper.inputs(3, 7, 128 * lines - 9, width=128), mask_mod=causal)
 
 
+@pytest.mark.parametrize(
+    ("width", "dtype", "is_repeatable"),
+    [(128, torch.float32, False), (128, torch.bfloat16, True), (64, torch.float16, False), (64, torch.float32, True)],
+    ids=str,
+)
+def test_a_matrix_is_staged_whatever_its_alignment(monkeypatch, width, dtype, is_repeatable):
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: is_repeatable)
+    score_mod = lambda s, b, h, q, k, matrix: s + matrix[h, q, k]
+    for q_len, kv_len, pitch, first in (256, 384, 384, 0), (300, 333, 336, 0), (300, 333, 335, 0), (130, 128, 136, 3):
+        matrix = torch.randn(3, q_len, pitch, device="cuda").to(dtype)[..., first : first + kv_len]
+        inputs = hopper.inputs(2, 3, q_len, kv_len, width)
+        check(hopper, *inputs, score_mod, lambda b, h, q, k: (q + 100 >= k) & (q // 128 != 1), trained=[matrix])
+
+
+def test_buckets_of_many_diagonals():
+    buckets = (torch.arange(-900, 900, device="cuda").abs().log1p() * 3).long()
+    score_mod = lambda s, b, h, q, k, table: s + table[buckets[q - k + 900], h]
+    for width in 64, 128:
+        check(hopper, *hopper.inputs(2, 2, 900, width=width), score_mod, trained=[torch.randn(21, 2, device="cuda")])
+
+
 def test_wide_heads_train_captures():
     trained = [torch.randn(shape, device="cuda") for shape in ((2, 599), (300,), (300,))]
     score_mod = lambda s, b, h, q, k, t, u, v: s * torch.sigmoid(u[q]) + t[h, q - k + 299] + v[k]

@@ -225,7 +225,8 @@ def check_mods(backend, mods, dtype):
     q, k, v = backend.inputs(BATCH, 2 * len(mods), Q_LEN, KV_LEN, dtype=dtype)
     q, k = ((x * 2).round().clamp(-4, 4) * (torch.arange(64, device=x.device) == 0) for x in (q, k))
     w = Tables(backend.device).w.to(torch.promote_types(dtype, torch.float32))
-    check(backend, q, k, v, score_mod, trained=[w], use_lse=True)
+    # In 16 bits, steep mods on five keys magnify the output's rounding (docs/limits.md). lse alone shows their slopes.
+    check(backend, q, k, v, score_mod, trained=[w], use_lse=True, use_out=dtype.itemsize > 2 or len(mods) > 1)
 
 
 @pytest.mark.parametrize("name", MODS)

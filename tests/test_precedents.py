@@ -41,8 +41,7 @@ class Repeated:
 
 
 @pytest.fixture
-def repeated(device, monkeypatch):
-    monkeypatch.setattr(precedents, "_precedents", {})
+def repeated(device):
     return Repeated(device)
 
 

@@ -21,7 +21,7 @@ from pliant.torch_ops import masks
 pytest.importorskip("triton")
 from triton_stand_ins import Interpreter, complete_the_interpreter
 
-from pliant.backends.triton import splits, tilings
+from pliant.backends.triton import tilings
 from pliant.runtime import triton_launcher, tuner
 from pliant.sparsity import triton_builder
 
@@ -37,7 +37,6 @@ causal = lambda b, h, q, k: q >= k
 @pytest.fixture
 def backend(monkeypatch):
     monkeypatch.setattr(tuner, "_chosen", {})
-    monkeypatch.setattr(splits, "_plans", {})
     if IS_INTERPRETED:
         with Interpreter().installed():
             yield Backend("TRITON", "cpu", (torch.float16, torch.float32))  # it cannot multiply bfloat16

@@ -46,7 +46,6 @@ def new_machine(monkeypatch, tmp_path):
     monkeypatch.setenv("PLIANT_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("PLIANT_AUTOTUNE", raising=False)
     monkeypatch.setattr(tuner, "_chosen", {})
-    monkeypatch.setattr(tuner, "_failures", {})
     monkeypatch.setattr(tuner, "_milliseconds", lambda search, kernel: search.trial(kernel) or MILLISECONDS[kernel])
 
 
@@ -119,14 +118,14 @@ def test_a_failed_build_is_not_tried_again():
     ("which", "extra", "file", "winner"),
     [
         (
-            launch_forward._PASS,
+            launch_forward.FORWARD_PASS,
             False,
             "f62b07cfcc378a199d5bf2cfe280df3960cf8ec9.tuned",
             "ForwardConfig(tile_queries=128, tile_keys=64, overlaps_values=True, max_strips=1, stages=2, "
             "query_stages=1)",
         ),
         (
-            launch_backward._PASS,
+            launch_backward.BACKWARD_PASS,
             (0,),
             "4fac2326e46284204d34b40a64e87fb0703ccd50.tuned",
             "BackwardConfig(tile_queries=64, tile_keys=128, max_strips=1, stages=3)",

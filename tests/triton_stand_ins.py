@@ -12,11 +12,12 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.language.extra import libdevice
 
+from pliant.backends import dispatch
 from pliant.backends import triton as backend
-from pliant.backends.triton import splits
 from pliant.runtime import triton_launcher
 from pliant.runtime.triton_launcher import Chip, Gpu
 from pliant.runtime.tuner import DoesNotFitError
+from pliant.torch_ops import precedents
 
 EXACT_FUNCTIONS = "exp", "exp2", "expm1", "log", "log2", "log1p", "rsqrt", "pow", "fmod", "trunc", "erf"
 EXACT_FUNCTIONS += "sin", "cos", "tan", "tanh"
@@ -32,6 +33,13 @@ CHIPS = {
 }
 
 
+@contextlib.contextmanager
+def no_plans():
+    """Calls inside choose their kernels anew, and leave none behind."""
+    with mock.patch.object(dispatch, "_plans", {}), mock.patch.object(precedents, "_precedents", {}):
+        yield
+
+
 class StandIn(Gpu):
     def __init__(self, chip):
         super().__init__(0)
@@ -43,9 +51,8 @@ class StandIn(Gpu):
     @contextlib.contextmanager
     def installed(self):
         triton_launcher.gpu_of.cache_clear()
-        splits._plans.clear()
         as_the_gpu = mock.patch.object(triton_launcher, "Gpu", lambda index: self)
-        with as_the_gpu, mock.patch.object(backend, "_DEVICE_TYPES", ("cpu",)):
+        with no_plans(), as_the_gpu, mock.patch.object(backend, "_DEVICE_TYPES", ("cpu",)):
             yield self
         triton_launcher.gpu_of.cache_clear()
 

@@ -91,7 +91,7 @@ def form_of(problem: Problem) -> tuple[Any, ...]:
         (query.data_ptr() | key.data_ptr() | value.data_ptr()) % ALIGNMENT,
         (mods.program, scale > 0, wants_max, dropout is None, sinks is None),
         tiles and (tiles.block_size, tiles.planes.shape),
-        (options.get("BACKEND"), tuner.is_requested(options) and not tuner.is_capturing(query.device)),
+        (options.get("BACKEND"), tuner.is_requested(options)),
         query.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision,
     )
 
@@ -103,7 +103,8 @@ def _plan_and_run(problem: Problem, form: tuple[Any, ...], backend: Any) -> Outp
     outputs = plan(problem)
     if len(_plans) >= _MAX_PLANS:
         _plans.clear()
-    _plans[form] = plan
+    if not (tuner.is_requested(problem.options) and tuner.is_capturing(problem.query.device)):  # it is yet to be timed
+        _plans[form] = plan
     return outputs
 
 

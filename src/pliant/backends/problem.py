@@ -105,7 +105,8 @@ Forward = Callable[[Problem], Outputs]
 class Backend(Protocol):
     """A module with these names. Only `reference` is given a problem with an empty dimension.
 
-    It may also have `plan_forward(problem) -> Forward`, whose result runs any problem of the same `dispatch.form_of`.
+    In place of `forward` it may have `plan_forward(problem) -> Forward`, whose result is kept, and runs every problem
+    of the same `dispatch.form_of`.
     """
 
     NAME: str

@@ -1,10 +1,11 @@
 """Finds the parts of a score that vary along one direction of a tile alone, so that a kernel can compute each once."""
 
+import math
 from collections.abc import Collection, Sequence
 
 import torch
 
-from .graph import Axis, Node, named_input, walk
+from .graph import Axis, Node, named_input, walk, where
 
 _WORTH_SHARING = 8  # operations, if none is a load
 
@@ -27,6 +28,31 @@ def extract_strips(
     for node in walk(*roots):
         replaced[node] = node.with_args(operand(arg, node) for arg in node.args)
     return tuple(replaced[root] for root in roots), tuple(strips)
+
+
+def with_poison_as_terms(score: Node) -> Node:
+    """`where(poison, NaN, x)` as `x + where(poison, NaN, 0)`, for each poison that can then be part of a strip.
+
+    The gradients change only in rows that are NaN.
+    """
+    if score.op != "where" or score.args[1].op != "const" or not math.isnan(score.args[1].value):
+        return score
+    poison, nan, rest = score.args
+    if _direction(poison) in (Axis.QUERY, Axis.KEY, Axis.DIAGONAL):
+        return _plus(with_poison_as_terms(rest), where(poison, nan, 0))
+    if poison.op != "or":
+        return score
+    inner = with_poison_as_terms(where(poison.args[0], nan, rest))
+    return with_poison_as_terms(where(poison.args[1], nan, inner))
+
+
+def _plus(total: Node, term: Node) -> Node:
+    """The term joins one of its own direction, if the sum has one."""
+    if total.op == "add":
+        for alike, other in total.args, total.args[::-1]:
+            if _direction(alike) == _direction(term):
+                return other + (alike + term)
+    return total + term
 
 
 def _direction(node: Node) -> Axis:

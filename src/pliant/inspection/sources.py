@@ -26,12 +26,10 @@ def _cpu(problem: Problem) -> str:
 
 
 def _hopper(problem: Problem) -> str:
-    from ..backends.hopper.config import forward_configs
-    from ..backends.hopper.search import operands_of
-    from ..backends.hopper.source import forward_source
+    from ..backends.hopper.launch_forward import FORWARD_PASS
+    from ..backends.hopper.search import variant_of
 
-    program, operands = problem.mods.program, operands_of(problem)
-    return forward_source(program, operands, forward_configs(operands, program)[0], problem.wants_max).files["mods.h"]
+    return FORWARD_PASS.likeliest_source(variant_of(problem, problem.wants_max)).files["mods.h"]
 
 
 def _triton(problem: Problem) -> str:

@@ -8,6 +8,7 @@ import torch
 from ...compiler.exponent import exponent_of
 from ...compiler.graph import DIVISIONS, FALSE, PROVEN, Axis, Node, walk
 from ...compiler.program import Program
+from ...compiler.sheets import sheet_of
 from ...compiler.strips import extract_strips
 from ...sparsity.tile_map import ceil_div
 
@@ -29,6 +30,7 @@ class Operands(NamedTuple):
     masked: bool
     positive_scale: bool
     drops: bool = False
+    sheet_itemsize: int = 0  # of the score's matrix, if shared memory is to hold a tile of it
     sums_queries: bool = True  # whether the backward kernel finds dQ too, in an order that does not repeat
 
 
@@ -43,7 +45,7 @@ class ForwardConfig(NamedTuple):
     def shared_bytes(self, operands: Operands) -> int:
         qk, v, warps = ceil_div(operands.qk_width, 64), ceil_div(operands.v_width, 64), self.tile_queries // 16
         rows = (self.query_stages * qk + 1) * self.tile_queries + self.stages * self.tile_keys * (qk + v)
-        return _with_the_rest(rows, warps * self.max_strips * (self.tile_keys + 32))
+        return _with_the_rest(self, operands, rows, warps * self.max_strips * (self.tile_keys + 32))
 
 
 class BackwardConfig(NamedTuple):
@@ -59,7 +61,7 @@ class BackwardConfig(NamedTuple):
         exchange, staging = 2 * exchanged_keys * self.tile_queries // 64, 2 * self.tile_keys
         rows = (self.tile_keys + self.stages * self.tile_queries) * (qk + v) + exchange + staging
         floats = self.stages * 2 * self.tile_queries + 8 * self.max_strips * (self.tile_queries + 32)
-        return _with_the_rest(rows, floats)
+        return _with_the_rest(self, operands, rows, floats)
 
 
 class QueryConfig(NamedTuple):
@@ -72,15 +74,16 @@ class QueryConfig(NamedTuple):
     def shared_bytes(self, operands: Operands) -> int:
         qk, v = ceil_div(operands.qk_width, 64), ceil_div(operands.v_width, 64)
         rows = self.tile_queries * (qk + v) + self.tile_keys * (self.stages * qk + self.value_stages * v)
-        return _with_the_rest(rows, 8 * self.max_strips * (self.tile_keys + 32))
+        return _with_the_rest(self, operands, rows, 8 * self.max_strips * (self.tile_keys + 32))
 
 
 Config = ForwardConfig | BackwardConfig | QueryConfig
 
 
-def _with_the_rest(tile_rows: int, floats: int) -> int:
+def _with_the_rest(config: Config, operands: Operands, tile_rows: int, floats: int) -> int:
     """The size of a kernel's `Shared`, which asserts that this is enough."""
-    return ceil_div(tile_rows * _ROW_BYTES + 4 * floats + _SMALL_BYTES, 1024) * 1024
+    sheet = config.tile_queries * config.tile_keys * operands.sheet_itemsize
+    return ceil_div(tile_rows * _ROW_BYTES + sheet + 4 * floats + _SMALL_BYTES, 1024) * 1024
 
 
 def forward_configs(operands: Operands, program: Program) -> list[ForwardConfig]:
@@ -104,19 +107,30 @@ def forward_configs(operands: Operands, program: Program) -> list[ForwardConfig]
 
 
 def backward_configs(operands: Operands, program: Program) -> list[BackwardConfig]:
-    strips = len(extract_strips([program.score], (Axis.QUERY, Axis.DIAGONAL), _MAX_STRIPS)[1])
+    strips = _count_strips(program, Axis.QUERY)
     width = max(operands.qk_width, operands.v_width)
     if width > 128:
         return [BackwardConfig(64, 64, max_strips=0)]
     depths = (2, 3) if operands.sums_queries else (3, 2)  # see `finish_without_queries`
     heights = (128, 64) if width <= 64 else (64,)
-    return [BackwardConfig(height, 128, strips, stages) for height in heights for stages in depths]
+    configs = [BackwardConfig(height, 128, strips, stages) for height in heights for stages in depths]
+    return [*configs, BackwardConfig(64, 128, max_strips=0)] if strips and operands.sheet_itemsize else configs
 
 
 def query_configs(operands: Operands, program: Program) -> list[QueryConfig]:
-    strips = len(extract_strips([program.score], (Axis.KEY, Axis.DIAGONAL), _MAX_STRIPS)[1])
+    strips = _count_strips(program, Axis.KEY)
     narrow = [QueryConfig(64, strips), QueryConfig(64, max_strips=0, value_stages=1)]
     return [QueryConfig(128, strips), *narrow] if operands.qk_width <= 128 else narrow
+
+
+def _count_strips(program: Program, columns: Axis) -> int:
+    return len(extract_strips([program.score], (columns, Axis.DIAGONAL), _MAX_STRIPS)[1])
+
+
+def sheet_itemsize(program: Program, width: int) -> int:
+    """Wider heads leave no room for a sheet."""
+    sheet = sheet_of(program)
+    return 0 if sheet is None or width > 128 else program.layouts[sheet.value[0]].dtype.itemsize
 
 
 @functools.lru_cache(maxsize=1024)

@@ -48,7 +48,7 @@ def _load(variant: Variant, config: BackwardConfig) -> _Kernels:
     )
 
 
-_PASS = Pass(backward_configs, backward_source, _load)
+BACKWARD_PASS = Pass(backward_configs, backward_source, _load)
 
 
 def expect_backward(problem: Problem) -> None:
@@ -56,7 +56,7 @@ def expect_backward(problem: Problem) -> None:
     trained = tuple([slot for slot, capture in enumerate(problem.mods.captures) if capture.requires_grad])
     if trained or any(x.requires_grad for x in problem[:3]):
         variant = _variant(problem, trained)
-        compile_ahead(_PASS, variant)
+        compile_ahead(BACKWARD_PASS, variant)
         if not variant.operands.sums_queries:
             compile_ahead(QUERY_PASS, variant._replace(extra=None))
 
@@ -69,7 +69,7 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     upstream = upstream._replace(out=addressable(upstream.out), grad_out=addressable(upstream.grad_out))
     with cuda.Stream(problem.query.device) as stream:
         launch = functools.partial(_launch, problem, upstream, stream)
-        return launch(kernels_for(_PASS, _variant(problem, upstream.trained), problem, launch))
+        return launch(kernels_for(BACKWARD_PASS, _variant(problem, upstream.trained), problem, launch))
 
 
 def _launch(problem: Problem, upstream: Upstream, stream: cuda.Stream, kernels: _Kernels) -> Gradients:

@@ -36,11 +36,7 @@ def _load(variant: Variant, config: ForwardConfig) -> _Kernels:
     )
 
 
-_PASS = Pass(forward_configs, forward_source, _load)
-
-
-def forward(problem: Problem) -> Outputs:
-    return plan_forward(problem)(problem)
+FORWARD_PASS = Pass(forward_configs, forward_source, _load)
 
 
 def plan_forward(problem: Problem) -> Forward:
@@ -52,13 +48,14 @@ def plan_forward(problem: Problem) -> Forward:
         expect_plans()
     with cuda.Stream(out.device):
         variant = variant_of(problem, problem.wants_max)
-        kernels = kernels_for(_PASS, variant, problem, lambda kernels: _Plan(problem, out, kernels).run(problem))
+        kernels = kernels_for(FORWARD_PASS, variant, problem, lambda kernels: _Plan(problem, out, kernels).run(problem))
     return _Plan(problem, out, kernels).run
 
 
 def _through_copies(problem: Problem) -> Outputs:
     query = addressable(problem.query.contiguous())
-    outputs = forward(problem._replace(query=query, key=addressable(problem.key), value=addressable(problem.value)))
+    copies = problem._replace(query=query, key=addressable(problem.key), value=addressable(problem.value))
+    outputs = plan_forward(copies)(copies)
     out = empty_in_order_of(problem.query, problem.value.shape[3])
     return outputs if out.is_contiguous() else outputs._replace(out=out.copy_(outputs.out))
 

@@ -1,22 +1,24 @@
 """Writes the three generated headers that the kernels include: `config.h`, `wgmma.h` and `mods.h`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
 
 from ...compiler.derivative import Scatter, differentiate
 from ...compiler.exponent import exponent_of, on_raw_scores
-from ...compiler.graph import FALSE, Axis, Node, named_input
-from ...compiler.offsets import dense_offset
-from ...compiler.program import Program
+from ...compiler.graph import FALSE, Axis, Node, named_input, substitute
+from ...compiler.offsets import dense_offset, element_offset
+from ...compiler.program import Layout, Program
 from ...compiler.render_c import (
+    C_TYPES,
     CUDA_HEADERS,
     POSITION_ARGUMENTS,
     render_captures,
     render_constants,
     render_function,
 )
+from ...compiler.sheets import sheet_of, start_of_row
 from ...compiler.strips import extract_strips
 from ...runtime.files import read_files
 from ...runtime.nvrtc import Source
@@ -97,6 +99,9 @@ class _Mods:
     def __init__(self, program: Program, operands: Operands, slope: Node, columns: Axis, config: Config) -> None:
         logit, factor = exponent_of(program.score, operands.positive_scale)
         (logit, slope), strips = extract_strips([logit, slope], (columns, Axis.DIAGONAL), config.max_strips)
+        sheet = sheet_of(program) if operands.sheet_itemsize else None
+        if sheet is not None:
+            logit, slope = substitute([logit, slope], {sheet: named_input(f"strip[{len(strips)}]", sheet.dtype)})
         functions = [
             ("visible", POSITION_ARGUMENTS, program.visible),
             ("poisoned", POSITION_ARGUMENTS, program.poisoned),
@@ -107,6 +112,7 @@ class _Mods:
         ]
         captures = render_captures(program.layouts, program.parameter_types)
         self.header = "\n".join([_TAGS, captures, *(render_function(*row, program.layouts) for row in functions)])
+        self.header += "" if sheet is None else _sheet(sheet, program.layouts)
         self.constants = {
             "mask_can_fail": program.poisoned is not FALSE,
             "uses_stencils": uses_stencils(program, config),
@@ -115,6 +121,23 @@ class _Mods:
             "strips": len(strips),
             "diagonal_strips": sum(1 << i for i, strip in enumerate(strips) if Axis.DIAGONAL in strip.reads),
         }
+
+
+def _sheet(load: Node, layouts: Sequence[Layout]) -> str:
+    slot, layout = load.value[0], layouts[load.value[0]]
+    offset = element_offset(start_of_row(load), layout)
+    strides = " | ".join(f"c.stride{slot}[{dimension}]" for dimension in range(layout.rank - 1))
+    return f"""#define HAS_SHEET
+using SheetElement = {C_TYPES[layout.dtype]};
+constexpr bool SHEET_IS_BFLOAT16 = {int(layout.dtype == torch.bfloat16)};
+{render_function("sheet_offset", "int b, int h, int q", offset, layouts)}
+MOD_FUNCTION const SheetElement* sheet_row(const Captures& c, int b, int h, int q) {{
+  return c.data{slot} + sheet_offset(c, b, h, q);
+}}
+MOD_FUNCTION bool sheet_is_aligned(const Captures& c) {{
+  return (u64(c.data{slot}) | ({strides}) * sizeof(SheetElement)) % 16 == 0;
+}}
+"""
 
 
 def _scatter(i: int, scatter: Scatter, target: int, program: Program) -> str:

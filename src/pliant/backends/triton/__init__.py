@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...errors import ToolchainError
-from ..problem import SHORT_QUERY, Gradients, Outputs, Problem, Upstream
+from ..problem import SHORT_QUERY, Forward, Gradients, Problem, Upstream
 
 NAME = "triton"
 
@@ -42,8 +42,8 @@ def passes() -> Any:
         raise ToolchainError(f"Triton cannot be imported ({error}); install a GPU build of PyTorch") from error
 
 
-def forward(problem: Problem) -> Outputs:
-    return passes().decode(problem) if is_decoding(problem) else passes().forward(problem)
+def plan_forward(problem: Problem) -> Forward:
+    return passes().plan_decoding(problem) if is_decoding(problem) else passes().forward
 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:

@@ -1,7 +1,7 @@
 """The Triton back end for a few queries and many keys: the keys are split across the card."""
 
 from .. import triton
-from ..problem import Outputs, Problem
+from ..problem import Forward, Problem
 
 NAME = "triton_decode"
 
@@ -16,5 +16,5 @@ def unsupported(problem: Problem) -> str | None:
     return triton.unsupported(problem)
 
 
-def forward(problem: Problem) -> Outputs:
-    return triton.passes().decode(problem)
+def plan_forward(problem: Problem) -> Forward:
+    return triton.passes().plan_decoding(problem)

@@ -10,11 +10,11 @@ from .kernels.backward import LOG2E, KeyGradients, RowTerms, Seeds
 from .kernels.forward import Inputs
 from .kernels.rows import SPAN, View
 from .operands import any_is_wide, deliver, new_results, readable, writable
-from .splits import decode
+from .splits import plan_decoding
 from .step import Operands, Step
 from .tilings import Role
 
-__all__ = ["backward", "decode", "forward"]
+__all__ = ["backward", "forward", "plan_decoding"]
 
 
 def _inputs(problem: Problem) -> Inputs:

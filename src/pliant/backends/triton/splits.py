@@ -7,53 +7,31 @@ is worked out once, as a plan, which the other layers of a model then share.
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ...runtime import tuner
 from ...runtime.triton_launcher import ALIGNMENT, Options, gpu_of
 from ...sparsity.tile_map import ceil_div
-from ..problem import Outputs, Problem, empty_in_order_of
+from ..problem import Forward, Outputs, Problem, empty_in_order_of
 from .kernels.forward import Inputs
 from .kernels.merge import Merging, Shares, merge
 from .kernels.rows import View
 from .operands import any_is_wide, in_place, new_results, readable
-from .step import Built, Step, allows_tf32
+from .step import Built, Step
 from .tilings import TALLEST_IN_DECODING, Role
 
 _PROGRAMS_PER_MULTIPROCESSOR = 2
-_MAX_PLANS = 1024
-
-_plans: dict[tuple[Any, ...], "_Plan"] = {}
 
 
-def decode(problem: Problem) -> Outputs:
-    form = _form_of(problem)
-    plan = _plans.get(form)
-    if plan is None:
-        out = empty_in_order_of(problem.query, problem.value.shape[3])
-        views = [view for tensor in (*problem[:3], out) if (view := in_place(tensor))]
-        if len(views) < 4:
-            return _through_copies(problem, out)
-        if len(_plans) >= _MAX_PLANS:
-            _plans.clear()
-        plan = _plans[form] = _Plan(problem, views)
-    return plan.run(problem)
+def plan_decoding(problem: Problem) -> Forward:
+    out = empty_in_order_of(problem.query, problem.value.shape[3])
+    views = [view for tensor in (*problem[:3], out) if (view := in_place(tensor))]
+    return _Plan(problem, views).run if len(views) == 4 else _through_copies
 
 
-def _form_of(problem: Problem) -> tuple[Any, ...]:
-    """All that a plan depends on."""
-    query, key, value, scale, mods, _, tiles, wants_max, options, dropout, *_ = problem
-    return (
-        (query.shape, query.stride(), key.stride(), value.shape, value.stride(), query.dtype, query.device),
-        (query.data_ptr() | key.data_ptr() | value.data_ptr()) % ALIGNMENT,
-        (mods.program, scale > 0, wants_max, dropout is None, tiles and (tiles.block_size, tiles.planes.shape)),
-        (allows_tf32(query), tuner.is_requested(options) and not tuner.is_capturing(query.device)),
-    )
-
-
-def _through_copies(problem: Problem, out: Tensor) -> Outputs:
+def _through_copies(problem: Problem) -> Outputs:
+    out = empty_in_order_of(problem.query, problem.value.shape[3])
     query, key, value = (readable(tensor).data for tensor in problem[:3])
-    outputs = decode(problem._replace(query=query.clone(memory_format=torch.contiguous_format), key=key, value=value))
+    copies = problem._replace(query=query.clone(memory_format=torch.contiguous_format), key=key, value=value)
+    outputs = plan_decoding(copies)(copies)
     return outputs._replace(out=out.copy_(outputs.out[..., : out.shape[3]]))
 
 

@@ -44,7 +44,7 @@ struct Shared {
   // dS of even and odd tiles; or, where groups share rows, dS and P.
   Tile<EXCHANGES ? TILE_KEYS : 8, TILE_QUERIES> exchange[2];
   Tile<16, 16 * STAGED_OCTETS> staging[WARPS];
-  Strips strips[WARPS];
+  Staged staged;
   Statistics statistics[STAGES][TILE_QUERIES / Statistics::QUERIES];
   Step steps[STAGES];
   StepQueue queue;
@@ -154,6 +154,7 @@ class Consumer {
     shared.keys.receive(count);
     NO_UNROLL while (take_tile()) {}
     shared.keys.release(count++);
+    shared.staged.finish_fill(warp);  // of the last preview, which the next item makes again
     send_grad_query();
   }
 
@@ -202,7 +203,7 @@ class Consumer {
   DEVICE void preview() {
     next = receive_step();
     visibility = masking.visibility(next, warp);
-    shared.strips[warp].fill(masking.captures, Patch(masking.blocks, next, warp), args.queries.scale);
+    shared.staged.start_fill(masking.captures, Patch(masking.blocks, next, warp), args.queries.scale, warp);
     columns.read(shared.statistics[n % STAGES], warp);
   }
 
@@ -220,7 +221,8 @@ class Consumer {
   template <bool HIDES, bool CLAMPED> DEVICE void differentiate(Bits kept) {
     const Patch patch(masking.blocks, next, warp);
     const float scale = args.queries.scale;
-    tile.find<HIDES, CLAMPED>(masking.captures, patch, visibility, kept, shared.strips[warp], columns, scale);
+    const StagedTile staged = shared.staged.finish_fill(warp);
+    tile.find<HIDES, CLAMPED>(masking.captures, patch, visibility, kept, staged, columns, scale);
     scatters.each([&](auto& scatter) { scatter.template add<CLAMPED>(patch, tile.grads, tile.scores, scale); });
   }
 

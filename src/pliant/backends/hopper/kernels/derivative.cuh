@@ -1,7 +1,7 @@
 // The arithmetic of a backward pass, between its first two products and the rest.
 #pragma once
 #include "dropout.cuh"
-#include "strips.cuh"
+#include "staged.cuh"
 
 // A thread's part of one tile, on its way from S and dP to the weights P and the gradients of the raw scores, dS.
 struct Derivative {
@@ -12,7 +12,7 @@ struct Derivative {
   // `queries.log_sum(i)` and `queries.minus_expected(i)` are the statistics of element i's query.
   template <bool HIDES, bool CLAMPED, class Queries>
   DEVICE void find(const Captures& captures, const Patch& patch, const Visibility& visibility, Bits kept,
-                   const Strips& strips, const Queries& queries, float scale) {
+                   const StagedTile& staged, const Queries& queries, float scale) {
     const float factor = exponent_factor(captures, scale);
     const auto unless_hidden = [&](int i, float x) { return HIDES ? visibility.apply(i, x, 0) : x; };
     UNROLL for (int pair = 0; pair < SCORES / 2; ++pair) {
@@ -20,7 +20,7 @@ struct Derivative {
       UNROLL for (int side = 0; side < 2; ++side) {
         const int i = 2 * pair + side;
         const Position p = patch.at<CLAMPED>(i);
-        const StripValues shared = strips.at(i);
+        const StagedValues shared = staged.at(i);
         const float exponent = logit(captures, AT(p), scores[i], scale, shared.values) * factor - queries.log_sum(i);
         weight[side] = unless_hidden(i, fast::exp2(exponent));
         const float if_dropped = DROPS ? queries.minus_expected(i) : 0;

@@ -11,7 +11,7 @@ __device__ __forceinline__ u32 pack(float low, float high) {
   return pair;
 }
 
-__device__ __forceinline__ float unpack(u32 pair, bool high) {
-  if (BFLOAT16) return __uint_as_float(high ? pair & 0xffff0000 : pair << 16);
+template <bool IS_BFLOAT16 = BFLOAT16> __device__ __forceinline__ float unpack(u32 pair, bool high) {
+  if (IS_BFLOAT16) return __uint_as_float(high ? pair & 0xffff0000 : pair << 16);
   return widen(Half{static_cast<unsigned short>(high ? pair >> 16 : pair)});
 }

@@ -5,7 +5,7 @@
 #include "dropout.cuh"
 #include "roles.cuh"
 #include "softmax.cuh"
-#include "strips.cuh"
+#include "staged.cuh"
 
 constexpr int GROUPS = TILE_QUERIES / 64;
 
@@ -27,7 +27,7 @@ struct Shared {
   Tile<TILE_KEYS, QK_WIDTH> key[STAGES];
   Tile<TILE_KEYS, V_WIDTH> value[STAGES];
   Tile<16, 64> staging[WARPS];
-  Strips strips[WARPS];
+  Staged staged;
   Step steps[STAGES];
   StepQueue queue;
   Channel<QUERY_STAGES> queries;
@@ -90,7 +90,7 @@ class Consumer {
   DEVICE void take(Step step) {
     const Patch patch(masking.blocks, step, warp);
     const Visibility visibility = masking.visibility(step, warp);
-    shared.strips[warp].fill(masking.captures, patch, args.scale);
+    shared.staged.start_fill(masking.captures, patch, args.scale, warp);
     if (step.is(Step::FIRST)) shared.queries.receive(++count);
     turns.await();
     start_scores();
@@ -153,17 +153,17 @@ class Consumer {
   DEVICE void modify_scores(Step step, const Visibility& visibility) {
     const Patch patch(masking.blocks, step, warp);
     const bool is_inside = step.kind() == FULL || step.kind() == PARTIAL;
-    if (SCORE_NEEDS_CLAMP && !is_inside) apply_score_mod<true>(patch);
-    else apply_score_mod<false>(patch);
+    const StagedTile staged = shared.staged.finish_fill(warp);
+    if (SCORE_NEEDS_CLAMP && !is_inside) apply_score_mod<true>(patch, staged);
+    else apply_score_mod<false>(patch, staged);
     if (step.kind() != FULL) {
       UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = visibility.apply(i, scores[i], -infinity());
     }
   }
 
-  template <bool CLAMPED> DEVICE void apply_score_mod(const Patch& patch) {
+  template <bool CLAMPED> DEVICE void apply_score_mod(const Patch& patch, const StagedTile& staged) {
     UNROLL for (int i = 0; i < SCORES; ++i)
-      scores[i] =
-          logit(masking.captures, AT(patch.at<CLAMPED>(i)), scores[i], args.scale, shared.strips[warp].at(i).values);
+      scores[i] = logit(masking.captures, AT(patch.at<CLAMPED>(i)), scores[i], args.scale, staged.at(i).values);
   }
 
   DEVICE void write_rows(const Softmax& rows) {

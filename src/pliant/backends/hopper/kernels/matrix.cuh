@@ -103,6 +103,11 @@ DEVICE void store_rows(const TensorMap& map, Row first, Tile<16, WIDTH>& staging
   if constexpr (END < 4 * PAIRS) store_rows<END>(map, first, staging, pairs, first_chunk);
 }
 
+DEVICE float warp_sum(float x) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) x += __shfl_xor_sync(WHOLE_WARP, x, distance);
+  return x;
+}
+
 // Over the four lanes that share a row.
 DEVICE float row_sum(float x) {
   x += __shfl_xor_sync(WHOLE_WARP, x, 1);

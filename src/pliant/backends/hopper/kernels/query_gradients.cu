@@ -20,7 +20,7 @@ struct Shared {
   Tile<TILE_QUERIES, V_WIDTH> grad_out;
   Tile<TILE_KEYS, QK_WIDTH> key[STAGES];
   Tile<TILE_KEYS, V_WIDTH> value[VALUE_STAGES];
-  Strips strips[WARPS];
+  Staged staged;
   Step steps[STAGES];
   StepQueue queue;
   Channel<1> queries;    // with their output gradients
@@ -92,7 +92,7 @@ class Consumer {
     const Step step = receive_step();
     const Patch patch(masking.blocks, step, warp);
     const Visibility visibility = masking.visibility(step, warp);
-    shared.strips[warp].fill(masking.captures, patch, args.queries.scale);
+    shared.staged.start_fill(masking.captures, patch, args.queries.scale, warp);
     start_scores();
     const Bits kept = args.dropout.kept(patch, args.queries.heads);
     mma_wait<0>(), pin(tile.scores), pin(tile.grads);
@@ -137,7 +137,8 @@ class Consumer {
 
   template <bool HIDES, bool CLAMPED>
   DEVICE void differentiate(const Patch& patch, const Visibility& visibility, Bits kept) {
-    tile.find<HIDES, CLAMPED>(masking.captures, patch, visibility, kept, shared.strips[warp], rows, args.queries.scale);
+    const StagedTile staged = shared.staged.finish_fill(warp);
+    tile.find<HIDES, CLAMPED>(masking.captures, patch, visibility, kept, staged, rows, args.queries.scale);
   }
 
   // Straight from the registers: at the widest heads, shared memory has no room for staging.

@@ -19,6 +19,9 @@ struct Upstream {
   float dropout_gain, padding;
 };
 
+// Both kernels go against the backward kernel's order, so that each of the three starts on what is still in L2.
+DEVICE u32 own_group() { return gridDim.x - 1 - blockIdx.x; }
+
 DEVICE float dot(uint4 a, uint4 b) {
   const u32 x[4] = {a.x, a.y, a.z, a.w}, y[4] = {b.x, b.y, b.z, b.w};
   float sum = 0;
@@ -33,7 +36,7 @@ DEVICE void write_statistics(const Queries& queries, const Upstream& upstream, R
   const i64 at = (i64(query.b) * queries.heads + query.h) * queries.length + query.position;
   const bool exists = query.position < queries.length, sees = exists && upstream.lse[at] != -infinity();
   const float minus_expected = sees ? (upstream.grad_lse ? upstream.grad_lse[at] : 0) - expected : 0;
-  Statistics& statistics = queries.statistics[blockIdx.x];
+  Statistics& statistics = queries.statistics[own_group()];
   const int row = query.position % Statistics::QUERIES;
   const float log_gain = DROPS ? log2f(upstream.dropout_gain) : 0;
   statistics.log_sum[row] = sees ? shift_for(upstream.lse[at]) - log_gain : infinity();
@@ -45,7 +48,7 @@ DEVICE void write_statistics(const Queries& queries, const Upstream& upstream, R
 // A block fills one `Statistics`, eight lanes to a row, and clears its sum.
 extern "C" __global__ __launch_bounds__(256) void prepare(const __grid_constant__ Queries queries,
                                                           const __grid_constant__ Upstream upstream, QuerySum* sums) {
-  const auto [b, h, first] = queries.first_row(blockIdx.x);
+  const auto [b, h, first] = queries.first_row(own_group());
   float expected[2] = {};
   UNROLL for (int pass = 0; pass < 2; ++pass) {
     const int q = first + 32 * pass + threadIdx.x / 8;
@@ -63,20 +66,20 @@ extern "C" __global__ __launch_bounds__(256) void prepare(const __grid_constant_
                      pass ? expected[1] : expected[0]);
   if (!sums) return;
   UNROLL for (int i = 0; i < sizeof(QuerySum) / sizeof(float4); i += 256)
-    reinterpret_cast<float4*>(sums + blockIdx.x)[i + threadIdx.x] = {};
+    reinterpret_cast<float4*>(sums + own_group())[i + threadIdx.x] = {};
 }
 
 // A block scales and rounds one sum. A thread takes eight columns of two rows, which four lanes held.
 extern "C" __global__ __launch_bounds__(64 * WARPS_PER_SUM) void finish(const __grid_constant__ Queries queries,
                                                                         const __grid_constant__ Rows grad_query,
                                                                         const QuerySum* sums) {
-  const auto [b, h, first] = queries.first_row(blockIdx.x);
+  const auto [b, h, first] = queries.first_row(own_group());
   const int warp = threadIdx.x / 64, down = threadIdx.x / 8 % 8;
   UNROLL for (int chunk = 0; chunk < DQ_CHUNKS; ++chunk) {
     const int octet = 8 * chunk + threadIdx.x % 8, column = warp / 4 * DQ_OCTETS + octet;
     u32 pairs[2][4];
     UNROLL for (int i = 0; i < 4; ++i) {
-      const float4 x = sums[blockIdx.x].warps[warp].elements[octet][4 * down + i];
+      const float4 x = sums[own_group()].warps[warp].elements[octet][4 * down + i];
       pairs[0][i] = pack(x.x * queries.scale, x.y * queries.scale);
       pairs[1][i] = pack(x.z * queries.scale, x.w * queries.scale);
     }

@@ -53,8 +53,7 @@ template <int I> class Scatter {
   }
 
   DEVICE void flush() {
-    UNROLL for (int distance = 1; distance < 32; distance *= 2)
-      pending += __shfl_xor_sync(WHOLE_WARP, pending, distance);
+    pending = warp_sum(pending);
     if (lane() == 0) add_at(pending_offset, pending);
     pending = 0;
   }
@@ -66,6 +65,21 @@ template <int I> class Scatter {
 
   DEVICE void add_at(i64 offset, float amount) const {
     if (amount != 0) gradient[offset].add(amount);
+  }
+
+  // Atomics on one address queue up, and a bucket may hold many diagonals. Up to two such are summed here first.
+  template <class Offset> DEVICE void add_merging(Offset offset, float amount) const {
+    u32 left = WHOLE_WARP;
+    UNROLL for (int round = 0; round < 2; ++round) {
+      const int first = __ffs(left) - 1;
+      const bool is_same = offset == __shfl_sync(WHOLE_WARP, offset, first);
+      const u32 same = __ballot_sync(WHOLE_WARP, is_same);
+      if (!left || __popc(same) < 4) break;
+      const float sum = warp_sum(is_same ? amount : 0);
+      if (is_same) amount = lane() == first ? sum : 0;
+      left &= ~same;
+    }
+    add_at(offset, amount);
   }
 
   template <class Offset, class Amount> DEVICE void add_to_one(Offset offset, Amount amount) {
@@ -136,7 +150,7 @@ template <int I> class Scatter {
       const int turn = (octet + 2) % 4;
       if (across == turn) kept = sum;
       if (turn == 3 || octet == OCTETS - 1) {
-        add_at(diagonal_offset(patch, 8 * (octet - turn + across) + (distance & 7)), kept);
+        add_merging(diagonal_offset(patch, 8 * (octet - turn + across) + (distance & 7)), kept);
         kept = 0;
       }
     }

@@ -23,7 +23,7 @@ struct Softmax {
     bool moves = is_first || TRACKS_MAX;
     if (!moves) {
       exponentiate(weights, logits, factor, kept, sum);
-      moves = __any_sync(WHOLE_WARP, !(sum[0] + sum[1] < LIMIT));
+      moves = __any_sync(WHOLE_WARP, fmaxf(sum[0], sum[1]) >= LIMIT);  // a NaN moves no other row's shift
     }
     if (moves) {
       pin(logits);  // or the compiler keeps the first try's products alive, and spills

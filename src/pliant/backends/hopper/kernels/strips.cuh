@@ -3,9 +3,6 @@
 #pragma once
 #include "patch.cuh"
 
-// The strips' values at one position, as mods take them.
-struct StripValues { float values[STRIPS ? STRIPS : 1]; };
-
 class Strips {
   static constexpr int LEFTMOST_DIAGONAL = -15, LENGTH = COLUMNS + 32;
   float values[STRIPS ? STRIPS : 1][STRIPS ? LENGTH : 1];
@@ -25,12 +22,8 @@ class Strips {
     }
   }
 
-  DEVICE StripValues at(int i) const {
-    StripValues result{};
-    UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
-      const float* first = values[strip] + lane() % 4 * 2 - (is_diagonal(strip) ? lane() / 4 + LEFTMOST_DIAGONAL : 0);
-      result.values[strip] = first[column_of(i) - (is_diagonal(strip) ? row_of(i) : 0)];
-    }
-    return result;
+  DEVICE float at(int strip, int i) const {
+    const float* first = values[strip] + lane() % 4 * 2 - (is_diagonal(strip) ? lane() / 4 + LEFTMOST_DIAGONAL : 0);
+    return first[column_of(i) - (is_diagonal(strip) ? row_of(i) : 0)];
   }
 };
