@@ -141,7 +141,7 @@ def test_a_nan_stays_in_its_row_or_its_head(backend, q_len, place, poison):
 def test_a_hundred_thousand_terms_in_one_sum(backend, q_len, kv_len):
     if IS_INTERPRETED:
         pytest.skip("too slow to interpret")
-    q, k, v = backend.inputs(1, 1, q_len, kv_len)
+    q, k, v = backend.inputs(1, 1, q_len, kv_len, 16 if backend.device == "cpu" else 64)
     check(backend, q, k, v, use_lse=True)
     v += 3  # so that the roundings in a sum add up
     exact, plain = dense_attention(q.double(), k.double(), v.double())[0], dense_attention(q, k, v)[0]

@@ -14,7 +14,8 @@ import pliant
 
 SCENARIOS = ["plain", "masked", "hostile"]
 COMPUTE_SANITIZER = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
-LONG = pytest.mark.skipif(not os.environ.get("PLIANT_LONG"), reason="compiles for long; set PLIANT_LONG=1")
+IS_LONG = bool(os.environ.get("PLIANT_LONG"))
+LONG = pytest.mark.skipif(not IS_LONG, reason="compiles for long; set PLIANT_LONG=1")
 
 
 def run_calls(arguments, under=(), **environment):
@@ -62,6 +63,8 @@ def compute_sanitizer(tool, arguments):
 @pytest.mark.parametrize("scenario", [*SCENARIOS, "overrun"])
 @pytest.mark.parametrize("name", [pytest.param("FLASH", marks=NEEDS_HOPPER), pytest.param("TRITON", marks=NEEDS_GPU)])
 def test_the_gpu_kernels_stay_within_their_memory_and_meet_at_their_barriers(name, scenario):
+    if (name, scenario) == ("TRITON", "hostile") and not IS_LONG:
+        pytest.skip("takes two minutes; set PLIANT_LONG=1")
     arguments, is_planted = [name, "cuda", "bfloat16", scenario], scenario == "overrun"
     if not is_planted:  # compiling is much slower under the tool
         assert "finished" in (printed := run_calls(arguments)), printed
