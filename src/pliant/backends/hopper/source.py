@@ -127,7 +127,7 @@ def _sheet(load: Node, layouts: Sequence[Layout]) -> str:
     slot, layout = load.value[0], layouts[load.value[0]]
     offset = element_offset(start_of_row(load), layout)
     strides = " | ".join(f"c.stride{slot}[{dimension}]" for dimension in range(layout.rank - 1))
-    return f"""#define HAS_SHEET
+    return f"""#define SHEET
 using SheetElement = {C_TYPES[layout.dtype]};
 constexpr bool SHEET_IS_BFLOAT16 = {int(layout.dtype == torch.bfloat16)};
 {render_function("sheet_offset", "int b, int h, int q", offset, layouts)}

@@ -28,7 +28,7 @@ struct Shared {
   Tile<TILE_KEYS, V_WIDTH> value[STAGES];
   Tile<16, 64> staging[WARPS];
   Staged staged;
-  Step steps[STAGES];
+  Step steps[STAGES], following[HAS_SHEET ? STAGES : 1];
   StepQueue queue;
   Channel<QUERY_STAGES> queries;
   Channel<STAGES> keys;    // message n is tile n's step and keys
@@ -38,8 +38,10 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args) {
   Row keys, previous_keys;
+  Step following = HAS_SHEET ? shared.queue.pop(0) : Step{};
   NO_UNROLL for (u32 n = 0, count = 0;; ++n, previous_keys = keys) {
-    const Step step = shared.queue.pop(n);
+    const Step step = HAS_SHEET ? following : shared.queue.pop(n);
+    if (HAS_SHEET && !step.is(Step::DONE)) following = shared.queue.pop(n + 1);
     if (step.is(Step::FIRST)) {
       keys = {step.b * args.kv_batch_step, int(u32(step.h) / args.heads_per_kv_head)};
       shared.queries.send(count++, shared.query->BYTES, [&](u32 stage, Barrier& done) {
@@ -49,6 +51,7 @@ DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args) 
     keys.position = step.kv();
     shared.keys.send(n, step.is(Step::DONE) ? 0 : shared.key->BYTES, [&](u32 stage, Barrier& done) {
       shared.steps[stage] = step;
+      if (HAS_SHEET) shared.following[stage] = following;
       if (!step.is(Step::DONE)) load_tile(shared.key[stage], maps.key, keys, done);
     });
     shared.values.send(n, n ? shared.value->BYTES : 0, [&](u32 stage, Barrier& done) {
@@ -78,10 +81,12 @@ class Consumer {
       : shared(shared), maps(maps), args(args), masking(masking), warp(warp), turns(warp / 4) {}
 
   DEVICE void run() {
+    if (HAS_SHEET) start_sheet(receive_step());
     for (Step step = receive_step(); !step.is(Step::DONE); ++n, step = receive_step()) take(step);
     start_values();
     finish_values();
     write_rows(softmax);
+    shared.staged.finish_fill(warp);
     reclaim_staging();
   }
 
@@ -90,7 +95,8 @@ class Consumer {
   DEVICE void take(Step step) {
     const Patch patch(masking.blocks, step, warp);
     const Visibility visibility = masking.visibility(step, warp);
-    shared.staged.start_fill(masking.captures, patch, args.scale, warp);
+    shared.staged.strips[warp].fill(masking.captures, patch, args.scale);
+    const Step following = shared.following[HAS_SHEET ? n % STAGES : 0];
     if (step.is(Step::FIRST)) shared.queries.receive(++count);
     turns.await();
     start_scores();
@@ -103,6 +109,7 @@ class Consumer {
 
     if (step.is(Step::FIRST)) softmax = {};
     modify_scores(step, visibility);
+    if (HAS_SHEET) pin(scores), start_sheet(following);
     u32 new_weights[SCORES / 2];
     float shrink[2];
     const float factor = exponent_factor(masking.captures, args.scale);
@@ -122,6 +129,11 @@ class Consumer {
     if (!out_is_stale) return;
     if (n) write_rows(rows);
     item = step;
+  }
+
+  // A sheet takes longer to arrive than a tile's scores take, so it starts as soon as the last one has been read.
+  DEVICE void start_sheet(Step step) {
+    shared.staged.sheets[warp].start_fill(masking.captures, Patch(masking.blocks, step, warp));
   }
 
   DEVICE Step receive_step() {

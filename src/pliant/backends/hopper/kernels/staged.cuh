@@ -1,9 +1,11 @@
 // What a warp puts in shared memory for the score mod, ahead of each tile: its strips, and its sheet if it has one.
 #pragma once
 #include "strips.cuh"
-#ifdef HAS_SHEET
+#ifdef SHEET
 #include "sheet.cuh"
+constexpr bool HAS_SHEET = true;
 #else
+constexpr bool HAS_SHEET = false;
 struct Sheet {
   struct View { DEVICE float at(int) const { return 0; } };
   DEVICE void start_fill(const Captures&, const Patch&) {}
