@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import validation
 from .backends.problem import Outputs
-from .options import AuxOutput, AuxRequest, FlexKernelOptions
+from .options import AuxRequest, FlexKernelOptions, as_requested
 from .sparsity.combinators import ScoreMod
 from .sparsity.lists import blocks_of
 from .torch_ops import precedents
@@ -102,12 +102,7 @@ def flex_attention(
         if signature:
             precedents.note(signature, (query, key, value), call)
         outputs = _traced(call, wants_max) if is_compiling else call.run(wants_max)
-    out, lse, max_scores = outputs
-    if query.dtype.itemsize == 1:
-        out = out.to(query.dtype)
-    if return_aux is not None:
-        return out, AuxOutput(lse if return_aux.lse else None, max_scores if return_aux.max_scores else None)
-    return (out, lse) if return_lse else out
+    return as_requested(outputs, query.dtype, return_lse, return_aux)
 
 
 def _traced(call: Call, wants_max: bool) -> Outputs:

@@ -1,7 +1,9 @@
 """The records that `flex_attention` takes and returns."""
 
-from typing import Literal, NamedTuple, TypedDict
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypedDict
 
+import torch
 from torch import Tensor
 
 
@@ -17,6 +19,16 @@ class AuxOutput(NamedTuple):
 
     lse: Tensor | None = None
     max_scores: Tensor | None = None
+
+
+def as_requested(outputs: Sequence[Any], dtype: torch.dtype, return_lse: bool, return_aux: AuxRequest | None) -> Any:
+    """From the output, lse and maxima of a call whose query had `dtype`, to what it returns."""
+    out, lse, max_scores = outputs
+    if dtype.itemsize == 1:
+        out = out.to(dtype)
+    if return_aux is not None:
+        return out, AuxOutput(lse if return_aux.lse else None, max_scores if return_aux.max_scores else None)
+    return (out, lse) if return_lse else out
 
 
 class FlexKernelOptions(TypedDict, total=False):

@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from ..attention import check_call
 from ..errors import LengthMismatchError
-from ..options import AuxOutput, AuxRequest, FlexKernelOptions
+from ..options import AuxRequest, FlexKernelOptions, as_requested
 from ..sparsity.combinators import ScoreMod
 from ..torch_ops.call import Call
 from ..torch_ops.request import check_local
@@ -100,12 +100,8 @@ class ContextParallel:
             attention = Attention(self._checked(call), self._lengths, self._share, self._group, wants_max)
             facts.update(self._facts | _facts_of(attention))
         with together(self._group, self._device):
-            out, lse, max_scores = attention.run()
-        if query.dtype.itemsize == 1:
-            out = out.to(query.dtype)
-        if return_aux is None:
-            return out
-        return out, AuxOutput(lse if return_aux.lse else None, max_scores if wants_max else None)
+            outputs = attention.run()
+        return as_requested(outputs, query.dtype, False, return_aux)
 
     def _checked(self, call: Call) -> Call:
         self._check_local("query", call.query, 2, self._share.query_positions)

@@ -97,6 +97,11 @@ class Module:
         return Kernel(function, threads, shared_bytes)
 
 
+def capture_id(stream_handle: int) -> int:
+    """Tells one capture of a CUDA graph from every other."""
+    return int(checked(driver().cuStreamGetCaptureInfo(stream_handle)[:3]))
+
+
 def permanent_zero(stream_handle: int) -> int:
     """The address of a word that is never freed. Not from PyTorch, whose allocator may be filling a graph's pool."""
     address = checked(driver().cuMemAlloc(4))

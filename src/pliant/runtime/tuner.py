@@ -62,7 +62,7 @@ def is_requested(options: Mapping[str, Any]) -> bool:
 
 
 def is_capturing(device: torch.device) -> bool:
-    return device.type != "cpu" and torch.get_device_module(device).is_current_stream_capturing()
+    return device.type in ("cuda", "xpu") and torch.get_device_module(device).is_current_stream_capturing()
 
 
 def select(search: Search[Config, Kernel], options: Mapping[str, Any]) -> Kernel:

@@ -4,10 +4,11 @@ So a compiled call reuses the schedules that back ends have derived, as an eager
 """
 
 import weakref
+from typing import Any
 
-import torch
 from torch import Tensor
 
+from ..runtime import cuda, tuner
 from ..torch_internals import current_cuda_stream, is_transforming
 from .tile_map import TileMap
 
@@ -23,7 +24,24 @@ def may_keep(planes: Tensor) -> bool:
     """Not if they are fake or wrapped, nor if each replay of a CUDA graph will write them again."""
     if type(planes) is not Tensor or is_transforming():
         return False
-    return not (planes.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not tuner.is_capturing(planes.device)
+
+
+def derived(tiles: TileMap, stream: int, is_capturing: bool) -> dict[Any, Any]:
+    """Where a back end keeps what it computes from the planes. That is ready only on its stream, so key it by that.
+
+    The calls in one CUDA graph share with each other and with nobody else: the mask may die before the graph does, and
+    what a graph computes is not there until it is replayed.
+    """
+    if not is_capturing:
+        return tiles.derived
+    if not cuda.is_nvidia(tiles.planes.device):
+        return {}
+    capture = cuda.capture_id(stream)
+    last_capture, shared = tiles.derived.get(__name__, (None, {}))
+    if last_capture != capture:
+        tiles.derived[__name__] = capture, (shared := {})
+    return shared
 
 
 def keep(tiles: TileMap) -> None:

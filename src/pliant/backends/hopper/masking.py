@@ -11,6 +11,7 @@ from torch import Tensor
 from ...compiler.graph import Axis
 from ...compiler.render_c import pack_captures
 from ...runtime import cuda, nvrtc
+from ...sparsity import kept
 from ...sparsity.tile_map import TileMap, ceil_div
 from ..problem import Problem
 from .config import stencil_budget
@@ -83,13 +84,8 @@ def _steps(batch: int, heads: int) -> tuple[int, int]:
 
 
 def _cached_plan(tiles: TileMap, tiling: Tiling, stream: cuda.Stream) -> Masking:
-    """A plan is ready only on the stream that made it. A CUDA graph makes its own, so that it owns the memory."""
-    if stream.is_capturing:
-        return _make_plan(tiles, tiling, stream)
-    key = tiling, stream.handle
-    if key not in tiles.derived:
-        tiles.derived.setdefault(key, _make_plan(tiles, tiling, stream))
-    return tiles.derived[key]
+    derived, key = kept.derived(tiles, stream.handle, stream.is_capturing), (tiling, stream.handle)
+    return derived.get(key) or derived.setdefault(key, _make_plan(tiles, tiling, stream))
 
 
 @functools.cache

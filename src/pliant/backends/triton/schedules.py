@@ -1,13 +1,11 @@
 """Makes the schedule of a mask for one tiling, and keeps it with the mask."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ...runtime import cuda
 from ...runtime.triton_launcher import Gpu, Options
 from ...runtime.tuner import is_capturing
+from ...sparsity import kept
 from ...sparsity.tile_map import Pair, TileMap, ceil_div
 from .kernels.schedule import KINDS, Blocks, Cut, Schedule, list_tiles
 
@@ -18,26 +16,12 @@ _LISTING = Options(num_warps=8)
 def mask_arguments(
     gpu: Gpu, tiles: TileMap, tile: Pair, heads_in_tile: int, keys_are_outer: bool
 ) -> tuple[Blocks, Schedule]:
-    """A kept schedule serves only the stream that wrote it."""
-    kept = _kept_in_graph(gpu, tiles) if is_capturing(tiles.planes.device) else tiles.derived
-    key = __name__, gpu.stream(), tile, heads_in_tile, keys_are_outer
-    if key not in kept:
-        kept[key] = _scheduled(gpu, tiles, tile, heads_in_tile, keys_are_outer)
-    return kept[key]
-
-
-def _kept_in_graph(gpu: Gpu, tiles: TileMap) -> dict[Any, Any]:
-    """The calls in one graph share their schedules with each other, and with nobody else.
-
-    The mask may die before the graph does, and what a graph computes is not there until it is replayed.
-    """
-    if not cuda.is_nvidia(tiles.planes.device):
-        return {}
-    capture = int(cuda.checked(cuda.driver().cuStreamGetCaptureInfo(gpu.stream())[:3]))
-    last_capture, kept = tiles.derived.get(__name__, (None, {}))
-    if last_capture != capture:
-        tiles.derived[__name__] = capture, (kept := {})
-    return kept
+    stream = gpu.stream()
+    derived = kept.derived(tiles, stream, is_capturing(tiles.planes.device))
+    key = __name__, stream, tile, heads_in_tile, keys_are_outer
+    if key not in derived:
+        derived[key] = _scheduled(gpu, tiles, tile, heads_in_tile, keys_are_outer)
+    return derived[key]
 
 
 def _scheduled(
