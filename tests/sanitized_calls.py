@@ -49,6 +49,16 @@ class Calls:
             self.train(shape, 128, None, mask, dropout_p=0.25, sinks=self.randn(shape[1]))
         torch.use_deterministic_algorithms(False)
 
+    def staged(self):
+        """Hopper's stencils in every tile, where both groups share a tile's rows; and its sheets."""
+        shape = 1, 84, 2, 517, 515
+        rules = torch.rand(shape[3:], device=self.device) < 0.5
+        mask = pliant.create_block_mask(lambda b, h, q, k: rules[q, k], None, None, *shape[3:], self.device)
+        self.train(shape, 256, None, mask)
+        for shape in [*SHAPES[1:], (1, 2, 1, 257, 264)]:
+            matrix = self.randn(*shape[3:], dtype=self.dtype)
+            self.train(shape, 128, lambda s, b, h, q, k, matrix=matrix: s + matrix[q, k])
+
     def hostile(self):
         """Indices out of range in both mods, and in the lists. A CPU goes on as a GPU does."""
         with (

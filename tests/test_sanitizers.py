@@ -60,10 +60,10 @@ def compute_sanitizer(tool, arguments):
 
 
 @pytest.mark.skipif(not COMPUTE_SANITIZER, reason="needs compute-sanitizer, from the CUDA toolkit")
-@pytest.mark.parametrize("scenario", [*SCENARIOS, "overrun"])
+@pytest.mark.parametrize("scenario", [*SCENARIOS, "staged", "overrun"])
 @pytest.mark.parametrize("name", [pytest.param("FLASH", marks=NEEDS_HOPPER), pytest.param("TRITON", marks=NEEDS_GPU)])
 def test_the_gpu_kernels_stay_within_their_memory_and_meet_at_their_barriers(name, scenario):
-    if (name, scenario) == ("TRITON", "hostile") and not IS_LONG:
+    if (name, scenario) in (("TRITON", "hostile"), ("TRITON", "staged")) and not IS_LONG:
         pytest.skip("takes two minutes; set PLIANT_LONG=1")
     arguments, is_planted = [name, "cuda", "bfloat16", scenario], scenario == "overrun"
     if not is_planted:  # compiling is much slower under the tool

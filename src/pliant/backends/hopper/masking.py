@@ -19,6 +19,7 @@ from .source import plan_source
 
 _WARPS = 4
 _LINE_BYTES = 16
+_BITS_BYTES = 8
 _STENCILS = struct.Struct("q3i4x")
 _NO_STENCILS = bytes(_STENCILS.size)
 _STENCIL_MIN_SHARERS = 3
@@ -30,11 +31,6 @@ class Tiling(NamedTuple):
     queries: int
     keys: int
     lines_are_keys: bool
-
-    @property
-    def stencil_bytes(self) -> int:
-        """For one tile: a `Bits` of eight bytes for each thread, and there are two threads a row."""
-        return 16 * (self.keys if self.lines_are_keys else self.queries)
 
     def grid(self, q_len: int, kv_len: int) -> tuple[int, int]:
         """Lines, and tiles in a line."""
@@ -53,11 +49,12 @@ def masking_for(problem: Problem, tiling: Tiling, cut_stencils: cuda.Kernel | No
         lengths = problem.query.shape[2], problem.key.shape[2]
         return Masking(struct.pack("16x2i16x16x2i", *lengths, *tiling.grid(*lengths)) + _NO_STENCILS + captures, ())
     plan = _cached_plan(tiles, tiling, stream)
-    batch, heads, capacity = _stencil_shape(problem, tiles, tiling) if cut_stencils else (0, 0, 0)
+    stencil_bytes = _BITS_BYTES * cut_stencils.threads if cut_stencils else 0  # it has the consumers' threads
+    batch, heads, capacity = _stencil_shape(problem, tiles, tiling, stencil_bytes) if cut_stencils else (0, 0, 0)
     if cut_stencils is None or not capacity:
         return Masking(plan.argument + _NO_STENCILS + captures, plan.buffers)
 
-    stencils = problem.query.new_empty(batch * heads * capacity * tiling.stencil_bytes, dtype=torch.uint8)
+    stencils = problem.query.new_empty(batch * heads * capacity * stencil_bytes, dtype=torch.uint8)
     argument = plan.argument + _STENCILS.pack(stencils.data_ptr(), *_steps(batch, heads), capacity) + captures
     lines, tiles_per_line = tiling.grid(*tiles.lengths)
     blocks_per_line = min(tiles_per_line, ceil_div(_STENCIL_BLOCKS, batch * heads * lines))
@@ -66,7 +63,7 @@ def masking_for(problem: Problem, tiling: Tiling, cut_stencils: cuda.Kernel | No
     return Masking(argument, (*plan.buffers, stencils))
 
 
-def _stencil_shape(problem: Problem, tiles: TileMap, tiling: Tiling) -> tuple[int, int, int]:
+def _stencil_shape(problem: Problem, tiles: TileMap, tiling: Tiling, stencil_bytes: int) -> tuple[int, int, int]:
     """The batch entries and heads whose visibility differs, and the stencils that each has room for, if any pay."""
     (batch, heads, *_), program = problem.query.shape, problem.mods.program
     budget, all_tiles = stencil_budget(program, tiling.queries), math.prod(tiling.grid(*tiles.lengths))
@@ -75,7 +72,7 @@ def _stencil_shape(problem: Problem, tiles: TileMap, tiling: Tiling) -> tuple[in
     is_shared = batch * heads >= _STENCIL_MIN_SHARERS * own_batch * own_heads
     if budget is None or not is_shared or batch * heads * all_tiles < budget.min_tiles:
         return 0, 0, 0
-    room = int(budget.memory * problem.query.nbytes) // (own_batch * own_heads * tiling.stencil_bytes)
+    room = int(budget.memory * problem.query.nbytes) // (own_batch * own_heads * stencil_bytes)
     return own_batch, own_heads, min(all_tiles, room, _MAX_STENCILS)
 
 
