@@ -49,6 +49,7 @@ def prepare(name: str, contestants: list[str], dtype: torch.dtype) -> tuple[dict
             calls |= {(contestant, direction): call for direction, call in passes.items()}
         except Exception as error:  # a peer that cannot run a workload is a result too
             failures[contestant] = traceback.format_exception_only(error)[0].strip()[:160]
+        torch.cuda.empty_cache()  # the workloads share the card
     return calls, {"failures": failures, "flops": 4 * workload.width * visible_pairs(workload, mods)}
 
 
@@ -73,6 +74,7 @@ def measure(name: str, arguments: argparse.Namespace, all_prepared, card) -> dic
             entry = {"ms": ms, "mib": peak_mebibytes(calls[contestant, direction])}
             result.setdefault(direction, {})[contestant] = entry
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()
     return result
 
 

@@ -35,7 +35,9 @@ def parameters(function):
 
 
 def accepts_the_calls_of(old, new):
-    old, new = parameters(old), parameters(new)
+    old = parameters(old)
+    required = {x.name for x in old if x.default is x.empty}
+    new = [x.replace(default=x.empty) if x.name in required else x for x in parameters(new)]  # may have gained one
     by_position = [x for x in old if x.kind != x.KEYWORD_ONLY]
     added = [x for x in new if x not in old]
     return (
