@@ -61,13 +61,14 @@ DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args) 
     if (has_new_keys) prefetch_tile<QK_WIDTH>(maps.key, keys), prefetch_tile<V_WIDTH>(maps.value, keys);
     constexpr int BYTES = sizeof(*shared.query) + sizeof(*shared.grad_out) + sizeof(*shared.statistics);
     shared.queries.send(n, has_tile ? BYTES : 0, [&](u32 stage, Barrier& done) {
+      if (has_tile) {
+        load_tile(shared.query[stage], maps.query, {step.b, step.h, step.q}, done);
+        load_tile(shared.grad_out[stage], maps.grad_out, {step.b, step.h, step.q}, done);
+        fence_async();  // the consumers read the old statistics with ordinary loads. It is slow, so the tiles go first
+        const u32 group = args.queries.group_of(step.b, step.h, step.q);
+        load_whole(shared.statistics[stage], args.queries.statistics + group, done);
+      }
       shared.steps[stage] = step;
-      if (!has_tile) return;
-      fence_async();  // the consumers read the old statistics with ordinary loads
-      load_tile(shared.query[stage], maps.query, {step.b, step.h, step.q}, done);
-      load_tile(shared.grad_out[stage], maps.grad_out, {step.b, step.h, step.q}, done);
-      const u32 group = args.queries.group_of(step.b, step.h, step.q);
-      load_whole(shared.statistics[stage], args.queries.statistics + group, done);
     });
     if (step.is(Step::DONE)) return;
     // The keys follow the first queries, since those need not wait for the previous item to end.
