@@ -14,7 +14,7 @@ from ...compiler.program import Program
 from ...runtime.nvrtc import Source
 from .config import varying_operations
 
-_NEWER_CONSTANTS = re.compile(r"constexpr int (DROPS|SUMS_QUERIES|FIXED_POINT) = .*\n")
+_NEWER_CONSTANTS = re.compile(r"constexpr int (DROPS|SUMS_QUERIES|FIXED_POINT|HAS_BUCKETS) = .*\n")
 
 
 def as_first_released(source: Source, program: Program) -> Source:

@@ -7,7 +7,7 @@ import torch
 
 from ...compiler.derivative import Scatter, differentiate
 from ...compiler.exponent import exponent_of, on_raw_scores
-from ...compiler.graph import FALSE, Axis, Node, named_input, substitute
+from ...compiler.graph import FALSE, Axis, Node, named_input, substitute, walk
 from ...compiler.offsets import dense_offset, element_offset
 from ...compiler.program import Layout, Program
 from ...compiler.render_c import (
@@ -59,6 +59,7 @@ def backward_source(program: Program, operands: Operands, config: BackwardConfig
     }
     constants = {**mods.constants, **counts, "keys_are_rows": True}
     constants |= {"sums_queries": operands.sums_queries, "fixed_point": FIXED_POINT}
+    constants["has_buckets"] = any(_is_bucketed(scatter.load) for scatter in scatters)
     rendered = [_scatter(i, scatter, trained.index(scatter.slot), program) for i, scatter in enumerate(scatters)]
     generated = {
         "config.h": _config_header(operands, config, constants),
@@ -138,6 +139,12 @@ MOD_FUNCTION bool sheet_is_aligned(const Captures& c) {{
   return (u64(c.data{slot}) | ({strides}) * sizeof(SheetElement)) % 16 == 0;
 }}
 """
+
+
+def _is_bucketed(load: Node) -> bool:
+    """Whether its index may hold still over a run of positions, other than at a clamp."""
+    steps = {node.op for index in load.args for node in walk(index) if node.args and node.reads & Axis.POSITION}
+    return not steps <= {"cast", "add", "sub", "neg", "abs", "minimum", "maximum"}
 
 
 def _scatter(i: int, scatter: Scatter, target: int, program: Program) -> str:

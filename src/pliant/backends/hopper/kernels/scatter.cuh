@@ -70,8 +70,7 @@ template <int I> class Scatter {
   // Atomics on one address queue up, and a bucket may hold many diagonals. Up to two such are summed here first.
   template <class Offset> DEVICE void add_merging(Offset offset, float amount) const {
     u32 left = WHOLE_WARP;
-    constexpr int ROUNDS = BUCKETED_SCATTERS >> I & 1 ? 2 : 0;
-    UNROLL for (int round = 0; round < ROUNDS; ++round) {
+    UNROLL for (int round = 0; round < 2 * HAS_BUCKETS; ++round) {
       const int first = __ffs(left) - 1;
       const bool is_same = offset == __shfl_sync(WHOLE_WARP, offset, first);
       const u32 same = __ballot_sync(WHOLE_WARP, is_same);
