@@ -6,7 +6,7 @@ from conftest import HALF_DTYPES, NEEDS_HOPPER, Backend
 from oracle import check
 
 import pliant
-from pliant.backends.hopper import config, masking
+from pliant.backends.hopper import stencils
 from pliant.runtime import cuda
 
 pytestmark = NEEDS_HOPPER
@@ -58,7 +58,7 @@ def test_many_items_a_block_with_shared_stencils(width):
 @pytest.mark.parametrize("is_repeatable", [False, True])
 @pytest.mark.parametrize("memory", [0.05, 1], ids=["too few", "enough"])
 def test_stencils_are_numbered_through_the_lines_as_far_as_there_is_room(monkeypatch, memory, is_repeatable):
-    monkeypatch.setattr(masking, "stencil_budget", lambda *_: config.StencilBudget(0, memory))
+    monkeypatch.setattr(stencils, "stencil_budget", lambda *_: stencils.StencilBudget(0, memory))
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: is_repeatable)
     ids = (torch.rand(2, 4500, device="cuda") < 0.001).cumsum(1)
     inputs = hopper.inputs(2, 3, 700, 4500, kv_heads=1)

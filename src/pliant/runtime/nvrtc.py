@@ -1,5 +1,6 @@
 """Compiles CUDA C++ with NVRTC, which PyTorch's CUDA builds bring along. It needs neither a toolkit nor a GPU."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -54,7 +55,8 @@ def cubin_for(source: Source) -> bytes:
 def compile_ahead(source: Source) -> None:
     """In another thread, for a later `cubin_for`. NVRTC works without the GIL."""
     key = _key(source)
-    _ahead[key] = _background.submit(_read_or_compile, key, source)
+    with contextlib.suppress(RuntimeError):  # a pool takes no work once the main thread has ended
+        _ahead[key] = _background.submit(_read_or_compile, key, source)
 
 
 def _key(source: Source) -> tuple[str, ...]:

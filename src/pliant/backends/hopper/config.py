@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ...compiler.exponent import exponent_of
-from ...compiler.graph import DIVISIONS, FALSE, PROVEN, Axis, Node, walk
+from ...compiler.graph import DIVISIONS, PROVEN, Axis, Node, walk
 from ...compiler.program import Program
 from ...compiler.sheets import sheet_of
 from ...compiler.strips import extract_strips
@@ -147,33 +147,3 @@ def varying_operations(*roots: Node) -> list[Node]:
 
 def loads_by_position(root: Node) -> bool:
     return any(node.op == "load" and node.reads & (Axis.POSITION | Axis.SCORE) for node in walk(root))
-
-
-class StencilBudget(NamedTuple):
-    """Stencils cost a launch and a buffer."""
-
-    min_tiles: int  # of a call, with those that are skipped
-    memory: float  # as a share of the query's
-
-
-_FOR_MATRICES = StencilBudget(2**11, 1)  # any tile of a matrix may be partial
-_FOR_COSTLY_MASKS = StencilBudget(2**11, 1 / 4)
-_FOR_LARGE_CALLS = StencilBudget(2**15, 1 / 8)
-
-
-@functools.lru_cache(maxsize=1024)
-def stencil_budget(program: Program, tile_queries: int) -> StencilBudget | None:
-    """If the mask takes much longer to evaluate than to read as bits. A stencil has no bits for poison."""
-    varying = varying_operations(program.visible)
-    if program.poisoned is not FALSE or not varying:
-        return None
-    if any(node.op == "load" and (Axis.QUERY | Axis.KEY) in node.reads for node in varying):
-        return _FOR_MATRICES
-    if len(varying) > 8:
-        return _FOR_COSTLY_MASKS
-    # Tall tiles straddle the usual blocks, and so must look those up. Any load delays the products.
-    return _FOR_LARGE_CALLS if tile_queries > 128 or loads_by_position(program.visible) else None
-
-
-def uses_stencils(program: Program, config: Config) -> bool:
-    return stencil_budget(program, config.tile_queries) is not None

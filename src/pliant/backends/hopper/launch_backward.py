@@ -11,9 +11,9 @@ from ...runtime import cuda
 from ...sparsity.tile_map import ceil_div
 from .. import capture_sums
 from ..problem import Gradients, Problem, Upstream
-from .config import BackwardConfig, backward_configs, uses_stencils
+from .config import BackwardConfig, backward_configs
 from .launch_queries import QUERY_PASS, query_gradient
-from .masking import Tiling, masking_for
+from .masking import Walker, masking_for
 from .schedule import schedule_for, ticket_for
 from .search import Pass, Variant, compile_ahead, kernels_for, variant_of
 from .source import backward_source
@@ -25,12 +25,10 @@ _MIN_WAVES = 4  # of work items, below which heads that share keys are not taken
 
 
 class _Kernels(NamedTuple):
-    tiling: Tiling
-    sum_width: int  # the floats in a row of query_sums.cuh's sums
     prepare: cuda.Kernel
-    backward: cuda.Kernel
+    walker: Walker
     finish: cuda.Kernel | None  # unless dQ has a kernel of its own
-    cut_stencils: cuda.Kernel | None
+    sum_width: int  # the floats in a row of query_sums.cuh's sums
 
 
 @functools.lru_cache(maxsize=1024)
@@ -38,14 +36,8 @@ def _load(variant: Variant, config: BackwardConfig) -> _Kernels:
     program, operands, trained, _ = variant
     module = cuda.Module(backward_source(program, operands, config, trained))
     sum_width = 64 if config.tile_queries == 128 else 128 * ceil_div(operands.qk_width, 128)
-    return _Kernels(
-        Tiling(config.tile_queries, config.tile_keys, lines_are_keys=True),
-        sum_width,
-        module.kernel("prepare", 256),
-        module.kernel("backward", 384, config.shared_bytes(operands)),
-        module.kernel("finish", 4 * min(sum_width, 128)) if operands.sums_queries else None,
-        module.kernel("cut_stencils", 256) if uses_stencils(program, config) else None,
-    )
+    finish = module.kernel("finish", 4 * min(sum_width, 128)) if operands.sums_queries else None
+    return _Kernels(module.kernel("prepare", 256), Walker.load(module, "backward", variant, config), finish, sum_width)
 
 
 BACKWARD_PASS = Pass(backward_configs, backward_source, _load)
@@ -100,7 +92,7 @@ def _walk_keys(
 ) -> tuple[Tensor, Tensor]:
     query, key, value = addressable(problem.query), addressable(problem.key), addressable(problem.value)
     (batch, heads, q_len, _), (kv_batch, kv_heads, kv_len, _) = query.shape, key.shape
-    tiling, card = kernels.tiling, cuda.card(stream.index)
+    tiling, card = kernels.walker.tiling, cuda.card(stream.index)
     lines = tiling.grid(q_len, kv_len)[0]
     heads_per_item = _heads_per_item(problem, batch * heads * lines // (_MIN_WAVES * card.multiprocessors))
     parts = [_part_buffer(x, batch, heads // heads_per_item) for x in (problem.key, problem.value)]
@@ -108,13 +100,13 @@ def _walk_keys(
     row_bytes = (4 if sums is None else 8) * kernels.sum_width
     cached_streams = int(_L2_SHARE * card.l2_bytes) // (q_len * row_bytes * heads_per_item)
     schedule = schedule_for(batch, heads, heads_per_item, lines, cached_streams, card)
-    masking, ticket = masking_for(problem, tiling, kernels.cut_stencils, stream), ticket_for(stream)
+    masking, ticket = masking_for(problem, kernels.walker, stream), ticket_for(stream)
     boxes = (query, tiling.queries), (key, tiling.keys), (value, tiling.keys), (grad_out, tiling.queries)
     maps = b"".join([tensor_map(*box) for box in (*boxes, (parts[0], 16), (parts[1], 16))])
     fields = [struct.pack("q", ticket.address), schedule.sizes, statistics.argument, dropout_argument(problem.dropout)]
     fields += struct.pack("2i", heads // kv_heads, kv_batch > 1), pointer_to(sums)
     fields += [pointer_to(total) for total in capture_totals] or [pointer_to(None)]
-    kernels.backward.launch(stream, schedule.blocks, maps, b"".join(fields), masking.argument)
+    kernels.walker.kernel.launch(stream, schedule.blocks, maps, b"".join(fields), masking.argument)
     return _sum_of_parts(parts[0], problem.key), _sum_of_parts(parts[1], problem.value)
 
 

@@ -2,15 +2,14 @@
 
 import functools
 import struct
-from typing import NamedTuple
 
 import torch
 
 from ...runtime import cuda
 from ..problem import Forward, Outputs, Problem, empty_in_order_of
-from .config import ForwardConfig, forward_configs, uses_stencils
+from .config import ForwardConfig, forward_configs
 from .launch_backward import expect_backward
-from .masking import Tiling, expect_plans, masking_for
+from .masking import Walker, expect_plans, masking_for
 from .schedule import query_schedule, ticket_for
 from .search import Pass, Variant, kernels_for, variant_of
 from .source import forward_source
@@ -19,21 +18,10 @@ from .tensors import addressable, box_of, dropout_argument, is_addressable
 _ARGUMENTS = struct.Struct("q24s3q16s3if8x")  # forward.cu's
 
 
-class _Kernels(NamedTuple):
-    tiling: Tiling
-    forward: cuda.Kernel
-    cut_stencils: cuda.Kernel | None
-
-
 @functools.lru_cache(maxsize=1024)
-def _load(variant: Variant, config: ForwardConfig) -> _Kernels:
+def _load(variant: Variant, config: ForwardConfig) -> Walker:
     program, operands, tracks_max, _ = variant
-    module, consumers = cuda.Module(forward_source(program, operands, config, tracks_max)), 2 * config.tile_queries
-    return _Kernels(
-        Tiling(config.tile_queries, config.tile_keys, lines_are_keys=False),
-        module.kernel("forward", 128 + consumers, config.shared_bytes(operands)),
-        module.kernel("cut_stencils", consumers) if uses_stencils(program, config) else None,
-    )
+    return Walker.load(cuda.Module(forward_source(program, operands, config, tracks_max)), "forward", variant, config)
 
 
 FORWARD_PASS = Pass(forward_configs, forward_source, _load)
@@ -48,8 +36,8 @@ def plan_forward(problem: Problem) -> Forward:
         expect_plans()
     with cuda.Stream(out.device):
         variant = variant_of(problem, problem.wants_max)
-        kernels = kernels_for(FORWARD_PASS, variant, problem, lambda kernels: _Plan(problem, out, kernels).run(problem))
-    return _Plan(problem, out, kernels).run
+        walker = kernels_for(FORWARD_PASS, variant, problem, lambda walker: _Plan(problem, out, walker).run(problem))
+    return _Plan(problem, out, walker).run
 
 
 def _through_copies(problem: Problem) -> Outputs:
@@ -63,9 +51,9 @@ def _through_copies(problem: Problem) -> Outputs:
 class _Plan:
     """All of a launch that follows from the form of a problem. It holds no tensor."""
 
-    def __init__(self, problem: Problem, out: torch.Tensor, kernels: _Kernels) -> None:
-        (query, key, value), tiling = problem[:3], kernels.tiling
-        self.kernels, self.device, self.rows = kernels, query.device, tuple(out.shape[:3])
+    def __init__(self, problem: Problem, out: torch.Tensor, walker: Walker) -> None:
+        (query, key, value), tiling = problem[:3], walker.tiling
+        self.walker, self.device, self.rows = walker, query.device, tuple(out.shape[:3])
         self.out_layout = None if out.shape == query.shape else (out.shape, out.stride())
         self.schedule = query_schedule(problem, tiling.queries)
         self.sizes = query.shape[1], query.shape[1] // key.shape[1], key.shape[0] > 1
@@ -73,16 +61,16 @@ class _Plan:
 
     def run(self, problem: Problem) -> Outputs:
         query, key, value, scale, _, _, _, wants_max, _, dropout, sinks, wants_lse = problem
-        (tiling, kernel, cut_stencils), (sizes, blocks) = self.kernels, self.schedule
+        walker, (sizes, blocks) = self.walker, self.schedule
         out = torch.empty_like(query) if self.out_layout is None else query.new_empty_strided(*self.out_layout)
         lse = torch.empty(*self.rows, dtype=torch.float32, device=self.device) if wants_lse else None
         max_scores = torch.empty(*self.rows, dtype=torch.float32, device=self.device) if wants_max else None
         pointers = [0 if x is None else x.data_ptr() for x in (lse, max_scores, sinks)]
         with cuda.Stream(self.device) as stream:
             maps = _maps(self, query.data_ptr(), key.data_ptr(), value.data_ptr(), out.data_ptr())
-            masking, ticket = masking_for(problem, tiling, cut_stencils, stream), ticket_for(stream)
+            masking, ticket = masking_for(problem, walker, stream), ticket_for(stream)
             arguments = _ARGUMENTS.pack(ticket.address, sizes, *pointers, dropout_argument(dropout), *self.sizes, scale)
-            kernel.launch(stream, blocks, maps, arguments, masking.argument)
+            walker.kernel.launch(stream, blocks, maps, arguments, masking.argument)
         return Outputs(out, lse, max_scores)  # type: ignore[arg-type]
 
 

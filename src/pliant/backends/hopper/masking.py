@@ -1,30 +1,28 @@
 """Restates a mask in a kernel's tiles, on the device, and packs patch.cuh's `Masking`."""
 
 import functools
-import math
 import struct
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...compiler.graph import Axis
 from ...compiler.render_c import pack_captures
 from ...runtime import cuda, nvrtc
 from ...sparsity import kept
 from ...sparsity.tile_map import TileMap, ceil_div
 from ..problem import Problem
-from .config import stencil_budget
+from .config import BackwardConfig, Config
+from .search import Variant
 from .source import plan_source
+from .stencils import stencil_shape, uses_stencils
 
 _WARPS = 4
 _LINE_BYTES = 16
-_BITS_BYTES = 8
+_BITS_BYTES = 8  # of a stencil, for each consumer thread
 _STENCILS = struct.Struct("q3i4x")
 _NO_STENCILS = bytes(_STENCILS.size)
-_STENCIL_MIN_SHARERS = 3
 _STENCIL_BLOCKS = 4096
-_MAX_STENCILS = 2**24  # of a slice: as far as plan.cu numbers them
 
 
 class Tiling(NamedTuple):
@@ -43,37 +41,43 @@ class Masking(NamedTuple):
     buffers: tuple[Tensor | None, ...]  # what `argument` points into, to be held until the launch
 
 
-def masking_for(problem: Problem, tiling: Tiling, cut_stencils: cuda.Kernel | None, stream: cuda.Stream) -> Masking:
-    captures, tiles = pack_captures(problem.mods.captures, problem.mods.parameters), problem.tiles
+class Walker(NamedTuple):
+    """A kernel that walks the tiles of a mask."""
+
+    tiling: Tiling
+    kernel: cuda.Kernel
+    cut_stencils: cuda.Kernel | None
+
+    @classmethod
+    def load(cls, module: cuda.Module, name: str, variant: Variant, config: Config) -> "Walker":
+        tiling = Tiling(config.tile_queries, config.tile_keys, lines_are_keys=isinstance(config, BackwardConfig))
+        consumers = 256 if tiling.lines_are_keys else 2 * tiling.queries
+        kernel = module.kernel(name, 128 + consumers, config.shared_bytes(variant.operands))
+        has_stencils = uses_stencils(variant.program, config)
+        return cls(tiling, kernel, module.kernel("cut_stencils", consumers) if has_stencils else None)
+
+
+def masking_for(problem: Problem, walker: Walker, stream: cuda.Stream) -> Masking:
+    (tiling, _, cut_stencils), tiles = walker, problem.tiles
+    captures = pack_captures(problem.mods.captures, problem.mods.parameters)
     if tiles is None:
         lengths = problem.query.shape[2], problem.key.shape[2]
         return Masking(struct.pack("16x2i16x16x2i", *lengths, *tiling.grid(*lengths)) + _NO_STENCILS + captures, ())
     plan = _cached_plan(tiles, tiling, stream)
-    stencil_bytes = _BITS_BYTES * cut_stencils.threads if cut_stencils else 0  # it has the consumers' threads
-    batch, heads, capacity = _stencil_shape(problem, tiles, tiling, stencil_bytes) if cut_stencils else (0, 0, 0)
-    if cut_stencils is None or not capacity:
-        return Masking(plan.argument + _NO_STENCILS + captures, plan.buffers)
+    plain = Masking(plan.argument + _NO_STENCILS + captures, plan.buffers)
+    if cut_stencils is None:
+        return plain
 
+    (lines, tiles_per_line), stencil_bytes = tiling.grid(*tiles.lengths), _BITS_BYTES * cut_stencils.threads
+    batch, heads, capacity = stencil_shape(problem, tiling.queries, lines * tiles_per_line, stencil_bytes)
+    if not capacity:
+        return plain
     stencils = problem.query.new_empty(batch * heads * capacity * stencil_bytes, dtype=torch.uint8)
     argument = plan.argument + _STENCILS.pack(stencils.data_ptr(), *_steps(batch, heads), capacity) + captures
-    lines, tiles_per_line = tiling.grid(*tiles.lengths)
     blocks_per_line = min(tiles_per_line, ceil_div(_STENCIL_BLOCKS, batch * heads * lines))
     blocks = batch * heads * lines * blocks_per_line
     cut_stencils.launch(stream, blocks, argument, struct.pack("2i", heads, blocks_per_line))
     return Masking(argument, (*plan.buffers, stencils))
-
-
-def _stencil_shape(problem: Problem, tiles: TileMap, tiling: Tiling, stencil_bytes: int) -> tuple[int, int, int]:
-    """The batch entries and heads whose visibility differs, and the stencils that each has room for, if any pay."""
-    (batch, heads, *_), program = problem.query.shape, problem.mods.program
-    budget, all_tiles = stencil_budget(program, tiling.queries), math.prod(tiling.grid(*tiles.lengths))
-    own_batch = batch if Axis.BATCH in program.visible.reads else tiles.planes.shape[0]
-    own_heads = heads if Axis.HEAD in program.visible.reads else tiles.planes.shape[1]
-    is_shared = batch * heads >= _STENCIL_MIN_SHARERS * own_batch * own_heads
-    if budget is None or not is_shared or batch * heads * all_tiles < budget.min_tiles:
-        return 0, 0, 0
-    room = int(budget.memory * problem.query.nbytes) // (own_batch * own_heads * stencil_bytes)
-    return own_batch, own_heads, min(all_tiles, room, _MAX_STENCILS)
 
 
 def _steps(batch: int, heads: int) -> tuple[int, int]:

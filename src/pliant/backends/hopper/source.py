@@ -23,7 +23,8 @@ from ...compiler.strips import extract_strips
 from ...runtime.files import read_files
 from ...runtime.nvrtc import Source
 from ..capture_sums import FIXED_POINT
-from .config import BackwardConfig, Config, ForwardConfig, Operands, QueryConfig, loads_by_position, uses_stencils
+from .config import BackwardConfig, Config, ForwardConfig, Operands, QueryConfig, loads_by_position
+from .stencils import uses_stencils
 
 _ARCHITECTURE = "sm_90a"
 _KERNELS = Path(__file__).with_name("kernels")
@@ -53,13 +54,14 @@ def backward_source(program: Program, operands: Operands, config: BackwardConfig
     slope, *parts = on_raw_scores([derivative.score, *(node for scatter in derivative.scatters for node in scatter)])
     scatters = list(map(Scatter, parts[::2], parts[1::2]))
     mods = _Mods(program, operands, slope, Axis.QUERY, config)
-    counts = {
+    constants = mods.constants | {
         "scatters": len(scatters),
         "trained_captures": len(trained),
+        "keys_are_rows": True,
+        "sums_queries": operands.sums_queries,
+        "fixed_point": FIXED_POINT,
+        "has_buckets": any(_is_bucketed(scatter.load) for scatter in scatters),
     }
-    constants = {**mods.constants, **counts, "keys_are_rows": True}
-    constants |= {"sums_queries": operands.sums_queries, "fixed_point": FIXED_POINT}
-    constants["has_buckets"] = any(_is_bucketed(scatter.load) for scatter in scatters)
     rendered = [_scatter(i, scatter, trained.index(scatter.slot), program) for i, scatter in enumerate(scatters)]
     generated = {
         "config.h": _config_header(operands, config, constants),
