@@ -5,11 +5,13 @@ import math
 import pytest
 import torch
 import torch.nn.attention.flex_attention as theirs
-from conftest import NEEDS_GPU
+from conftest import ALL_DTYPES, NEEDS_GPU, Backend
 from oracle import check, grid
 from torch.nn.attention.experimental._paged_attention import PagedAttention
 
 import pliant
+from pliant.errors import FallbackWarning, ToolchainError
+from pliant.sparsity import lists
 
 KV_LISTS = ["kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"]
 Q_LISTS = ["q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices"]
@@ -217,6 +219,18 @@ def test_lists_without_batch_and_heads_or_a_mod(backend):
     mask = pliant.BlockMask.from_kv_blocks(counts, indices, seq_lengths=(256, 256), compute_q_blocks=False)
     assert mask.q_indices is None and mask.shape == (256, 256)
     check(backend, *backend.inputs(q_len=256), block_mask=mask, visible=lambda b, h, q, k: q // 128 != k // 128)
+
+
+def test_lists_are_packed_without_nvrtc(monkeypatch):
+    def fail(*_):
+        raise ToolchainError("NVRTC did not load")
+
+    monkeypatch.setattr(lists, "is_nvidia", lambda device: True)
+    monkeypatch.setattr(lists, "raises_on", lambda device: False)
+    monkeypatch.setattr(lists.cuda_kernels, "pack_lists", fail)
+    backend, mask = Backend("REFERENCE", "cpu", ALL_DTYPES), theirs.create_block_mask(causal, 1, 1, 300, 300, "cpu")
+    with pytest.warns(FallbackWarning, match="NVRTC did not load"):
+        check(backend, *backend.inputs(), mask_mod=causal, block_mask=mask)
 
 
 def test_pytorchs_own_mask(backend):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..compiler.tape import raises_on
-from ..errors import LengthMismatchError
+from ..errors import LengthMismatchError, ToolchainError, warn_once
 from ..runtime.cuda import is_nvidia
 from . import cuda_kernels
 from .tile_map import Pair, TileMap, as_pair, compact, grid_of, pack_planes
@@ -84,7 +84,10 @@ def pack(tensors: Sequence[Tensor], lengths: Pair, block_size: Pair) -> Tensor:
     """The planes of lists that are `on_grid`."""
     grid, device = grid_of(lengths, block_size), tensors[0].device
     if is_nvidia(device) and not raises_on(device):
-        return cuda_kernels.pack_lists(_paired(tensors), grid)
+        try:
+            return cuda_kernels.pack_lists(_paired(tensors), grid)
+        except ToolchainError as error:
+            warn_once(f"block lists are packed by slow PyTorch operations, because {error}")
     return _pack_lists(_paired(tensors), grid[1])
 
 
