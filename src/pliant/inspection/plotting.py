@@ -10,9 +10,8 @@ from torch import Tensor
 
 from ..compiler.dense import DenseMod
 from ..sparsity.combinators import ScoreMod
-from ..sparsity.lists import blocks_of
-from ..sparsity.tile_map import Pair, TileMap, ceil_div, tile_map_of, unpack_planes
-from ..torch_ops.masks import as_planes
+from ..sparsity.tile_map import Pair, TileMap, ceil_div, unpack_planes
+from ..torch_ops.masks import read_mask
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -48,8 +47,8 @@ def plot(
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("pliant.plot needs matplotlib: pip install 'pliant[plot]'") from error
+    tiles = None if block_mask is None else read_mask(block_mask)[0]
     lengths = _checked_lengths(block_mask, score_mod, lengths, b, h)
-    tiles = None if block_mask is None else _tiles_of(block_mask)
     device = torch.device("cpu") if tiles is None else tiles.planes.device
     q, kv = (_samples(length, device) for length in lengths)
     positions, extents = [q.new_tensor(b), q.new_tensor(h), q[:, None], kv], (b + 1, h + 1, *lengths)
@@ -73,22 +72,12 @@ def plot(
 def _checked_lengths(block_mask: Any, score_mod: Any, lengths: Pair | None, b: int, h: int) -> Pair:
     if block_mask is None and (score_mod is None or lengths is None):
         raise ValueError("plot needs a block_mask, or else a score_mod and lengths=(q_len, kv_len)")
-    if block_mask is not None and not hasattr(block_mask, "seq_lengths"):
-        raise TypeError(
-            f"block_mask must be a BlockMask, as create_block_mask returns; got {type(block_mask).__name__}"
-        )
     batch, heads, q_len, kv_len = (1, 1, *(lengths or () if block_mask is None else block_mask.shape))[-4:]
     if tuple(lengths or (q_len, kv_len)) != (q_len, kv_len) or min(q_len, kv_len) < 1:
         raise ValueError(f"the lengths must be positive, and be the mask's; got {lengths} and {(q_len, kv_len)}")
     if min(b, h) < 0 or 1 < batch <= b or 1 < heads <= h:
         raise IndexError(f"there is no b={b}, h={h} in a mask of batch size {batch} with {heads} heads")
     return q_len, kv_len
-
-
-def _tiles_of(mask: BlockMask) -> TileMap:
-    blocks = blocks_of(mask, mask.seq_lengths)
-    planes = (blocks if len(blocks.tensors) == 1 else as_planes(blocks, mask.seq_lengths)).tensors[0]
-    return tile_map_of(planes, (*planes.shape[:2], *mask.seq_lengths), blocks.block_size, planes.device)
 
 
 def _samples(length: int, device: torch.device) -> Tensor:

@@ -2,14 +2,14 @@
 
 from ..compiler.block_bounds import SPANS, block_bounds
 from ..compiler.graph import Axis
-from ..compiler.program import Layout, Program
+from ..compiler.program import Program
 from ..compiler.render_c import C_TYPES, POSITION_ARGUMENTS, render_captures, render_function
+from .summaries import layouts_with_summaries
 
 
 def render_mask(program: Program) -> str:
     """The mask and its block bounds as C++, over the program's captures followed by the summaries."""
-    bounds = block_bounds(program)
-    layouts = [*program.layouts, *(Layout(term.dtype, 3, True, True) for term in bounds.terms for _ in range(2))]
+    bounds, layouts = block_bounds(program), layouts_with_summaries(program)
     block_arguments = ", ".join(f"int {name}" for name in ("b", "h", "q", "kv", *SPANS))
     return "\n".join(
         [

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..compiler.block_bounds import BlockBounds
+from ..compiler.block_bounds import BlockBounds, block_bounds
 from ..compiler.graph import Axis
-from ..compiler.program import Extents, Mods
+from ..compiler.program import Extents, Layout, Mods, Program
 from .tile_map import Pair, grid_of
 
 
@@ -31,6 +31,12 @@ class Geometry(NamedTuple):
         """`b` and `h`, in the first two of four dimensions."""
         axes = (Axis.BATCH, "b", self.slices[0], (-1, 1, 1, 1)), (Axis.HEAD, "h", self.slices[1], (1, -1, 1, 1))
         return {name: torch.arange(n, device=self.device).view(shape) for axis, name, n, shape in axes if axis & reads}
+
+
+def layouts_with_summaries(program: Program) -> list[Layout]:
+    """The program's own, and then those of each term's minima and maxima."""
+    terms = block_bounds(program).terms
+    return [*program.layouts, *(Layout(term.dtype, 3, unit_stride=True, wide=True) for term in terms for _ in range(2))]
 
 
 def summarise(bounds: BlockBounds, mods: Mods, geometry: Geometry) -> tuple[Tensor, ...]:

@@ -1,5 +1,7 @@
 """Makes a mask's planes: directly from plain tensors, and otherwise through an operator."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from ..errors import UntraceableError
 from ..sparsity import lists
 from ..sparsity.build import build_planes
 from ..sparsity.summaries import Geometry
-from ..sparsity.tile_map import Pair, TileMap, clipped, pack_planes
+from ..sparsity.tile_map import Pair, TileMap, clipped, pack_planes, tile_map_of
 from ..torch_internals import hidden_from_dynamo, is_transforming, values_are_unknown
 from . import operators
 from .request import are_plain, check_local
@@ -31,6 +33,15 @@ def as_planes(blocks: lists.Blocks, lengths: Pair) -> lists.Blocks:
         return lists.Blocks((tiles.planes.flatten(2),), block_size, blocks.unbuilt, tiles)
     slices = torch.broadcast_shapes(*(x.shape[:2] for x in tensors))
     return lists.Blocks((operators.pack_lists(tensors, (*slices, *lengths), block_size),), block_size, blocks.unbuilt)
+
+
+def read_mask(mask: Any) -> tuple[TileMap, str]:
+    """A mask's blocks as they are now, at its own lengths, and which of its batch and heads were left out."""
+    if not hasattr(mask, "seq_lengths"):
+        raise TypeError(f"block_mask must be a BlockMask, as create_block_mask returns; got {type(mask).__name__}")
+    blocks = lists.blocks_of(mask, mask.seq_lengths)
+    planes = (as_planes(blocks, mask.seq_lengths) if len(blocks.tensors) > 1 else blocks).tensors[0]
+    return tile_map_of(planes, (*planes.shape[:2], *mask.seq_lengths), blocks.block_size, planes.device), blocks.unbuilt
 
 
 @hidden_from_dynamo
