@@ -12,7 +12,7 @@ import pliant
 from pliant import masks, scores
 from pliant.__main__ import main
 from pliant.attention import check_call
-from pliant.inspection.sources import save_source
+from pliant.backends import hopper
 
 SKIPPED, HIDDEN, VISIBLE, FULL = range(4)
 
@@ -60,7 +60,7 @@ def test_explain_says_why_the_reference_runs(monkeypatch):
 
 def test_the_hopper_source_needs_no_gpu():
     query = torch.zeros(1, 1, 128, 72, dtype=torch.bfloat16)
-    assert "tanh" in save_source("hopper", check_call(query, query, query, scores.soft_cap(9.0)).compile()).read_text()
+    assert "tanh" in hopper.listing(check_call(query, query, query, scores.soft_cap(9.0)).compile()).text
 
 
 @pytest.fixture

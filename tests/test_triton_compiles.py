@@ -132,6 +132,15 @@ def test_the_mod_language(gpu):
 
 
 @pytest.mark.parametrize("gpu", ["gfx942"], indirect=True)
+@pytest.mark.parametrize("backend", ["TRITON", "TRITON_DECODE"])
+def test_explain_saves_the_rendered_mods(gpu, backend):
+    report = pliant.explain(
+        *torch.zeros(3, 1, 1, 8, 64), pliant.scores.soft_cap(9), kernel_options={"BACKEND": backend}
+    )
+    assert "tanh" in report.source.read_text()
+
+
+@pytest.mark.parametrize("gpu", ["gfx942"], indirect=True)
 def test_building_masks(gpu, monkeypatch):
     monkeypatch.setattr(masks, "build_planes", triton_builder.build_planes)
     for name in "documents", "floats":

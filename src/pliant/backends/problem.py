@@ -102,6 +102,13 @@ class Gradients(NamedTuple):
 Forward = Callable[[Problem], Outputs]
 
 
+class Listing(NamedTuple):
+    """Generated code, for people to read."""
+
+    text: str
+    suffix: str
+
+
 class Backend(Protocol):
     """A module with these names. Only `reference` is given a problem with an empty dimension.
 
@@ -117,6 +124,9 @@ class Backend(Protocol):
     def forward(self, problem: Problem) -> Outputs: ...
 
     def backward(self, problem: Problem, upstream: Upstream) -> Gradients: ...
+
+    def listing(self, problem: Problem) -> Listing | None:
+        """What it generates from the mods for the forward pass, if anything."""
 
 
 def score_type(dtype: torch.dtype) -> torch.dtype:

@@ -16,11 +16,11 @@ from ..backends.problem import Problem
 from ..compiler.dense import DenseMod
 from ..errors import UntraceableError
 from ..options import AuxRequest, FlexKernelOptions
+from ..runtime import cache
 from ..sparsity.combinators import ScoreMod
 from ..torch_ops.call import Call
 from .census import Census, take_census
 from .formula import formula_of
-from .sources import save_source
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -88,10 +88,12 @@ def explain(
         census = _census(call, call._replace(score_mod=None, mask_mod=None).compile())
         return Explanation(reference.NAME, {"compiler": f"it cannot compile {error}"}, None, None, (), *census, None)
     declined: dict[str, str] = {}
-    backend = next(candidates(problem, declined)).NAME
+    backend = next(candidates(problem, declined))
     program, captures, parameters = problem.mods
     score, mask = (formula_of(root, parameters) for root in (program.score, program.visible))
-    return Explanation(backend, declined, score, mask, captures, *_census(call, problem), save_source(backend, problem))
+    listing = backend.listing(problem)
+    source = None if listing is None else cache.save_text(*listing)
+    return Explanation(backend.NAME, declined, score, mask, captures, *_census(call, problem), source)
 
 
 @torch.no_grad()

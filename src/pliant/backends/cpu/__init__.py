@@ -4,8 +4,9 @@ from ...errors import ToolchainError
 from ...runtime import host
 from ..problem import Problem
 from .passes import backward, forward
+from .sources import listing
 
-__all__ = ["NAME", "backward", "forward", "unsupported"]
+__all__ = ["NAME", "backward", "forward", "listing", "unsupported"]
 
 NAME = "cpu"
 

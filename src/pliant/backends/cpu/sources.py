@@ -21,7 +21,7 @@ from ...compiler.render_c import (
 from ...runtime import host
 from ...runtime.files import read_files
 from ...runtime.threads import QUEUE_HEADER
-from ..problem import score_type
+from ..problem import Listing, Problem, score_type
 from . import plan
 from .staging import render_mod
 
@@ -123,3 +123,10 @@ def pass_source(name: str, dtype: torch.dtype) -> host.Source:
 def _source(name: str, real: torch.dtype, generated: dict[str, str]) -> host.Source:
     config = f"#pragma once\ntypedef {C_TYPES[real]} Real;\n{render_constants(_SIZES)}"
     return host.Source(name, read_files(*_HEADERS, _FOLDER / name) | {"config.h": config} | generated)
+
+
+def listing(problem: Problem) -> Listing:
+    program = problem.mods.program
+    mods = {"mask.cpp": [program.visible, program.poisoned], "score.cpp": on_raw_scores([program.score])}
+    texts = [f"// mod.h, for {name}\n{render_mod(roots, program)}" for name, roots in mods.items()]
+    return Listing("\n".join(texts), ".hpp")

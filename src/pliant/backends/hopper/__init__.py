@@ -6,9 +6,9 @@ from ...runtime import cuda
 from ..problem import Problem
 from .config import MAX_MOD_SIZE, MAX_WIDTH, size_of
 from .launch_backward import backward
-from .launch_forward import plan_forward
+from .launch_forward import listing, plan_forward
 
-__all__ = ["NAME", "backward", "plan_forward", "unsupported"]
+__all__ = ["NAME", "backward", "listing", "plan_forward", "unsupported"]
 
 NAME = "hopper"
 

@@ -6,7 +6,7 @@ import struct
 import torch
 
 from ...runtime import cuda
-from ..problem import Forward, Outputs, Problem, empty_in_order_of
+from ..problem import Forward, Listing, Outputs, Problem, empty_in_order_of
 from .config import ForwardConfig, forward_configs
 from .launch_backward import expect_backward
 from .masking import Walker, expect_plans, masking_for
@@ -25,6 +25,10 @@ def _load(variant: Variant, config: ForwardConfig) -> Walker:
 
 
 FORWARD_PASS = Pass(forward_configs, forward_source, _load)
+
+
+def listing(problem: Problem) -> Listing:
+    return Listing(FORWARD_PASS.likeliest_source(variant_of(problem, problem.wants_max)).files["mods.h"], ".cuh")
 
 
 def plan_forward(problem: Problem) -> Forward:

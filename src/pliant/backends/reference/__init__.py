@@ -3,10 +3,14 @@
 from ..problem import Problem
 from .passes import backward, forward
 
-__all__ = ["NAME", "backward", "forward", "unsupported"]
+__all__ = ["NAME", "backward", "forward", "listing", "unsupported"]
 
 NAME = "reference"
 
 
 def unsupported(problem: Problem) -> str | None:
+    return None
+
+
+def listing(problem: Problem) -> None:
     return None

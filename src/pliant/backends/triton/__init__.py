@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...errors import ToolchainError
-from ..problem import SHORT_QUERY, Forward, Gradients, Problem, Upstream
+from ..problem import SHORT_QUERY, Forward, Gradients, Listing, Problem, Upstream
 
 NAME = "triton"
 
@@ -48,3 +48,7 @@ def plan_forward(problem: Problem) -> Forward:
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:
     return passes().backward(problem, upstream)
+
+
+def listing(problem: Problem) -> Listing:
+    return passes().listing(problem)

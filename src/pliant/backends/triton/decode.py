@@ -7,7 +7,7 @@ NAME = "triton_decode"
 
 _MAX_QUERIES = 128
 
-backward = triton.backward
+backward, listing = triton.backward, triton.listing
 
 
 def unsupported(problem: Problem) -> str | None:

@@ -9,12 +9,13 @@ from ..problem import Gradients, Outputs, Problem, Upstream, empty_in_order_of
 from .kernels.backward import LOG2E, KeyGradients, RowTerms, Seeds
 from .kernels.forward import Inputs
 from .kernels.rows import SPAN, View
+from .mods import listing
 from .operands import any_is_wide, deliver, new_results, readable, writable
 from .splits import plan_decoding
 from .step import Operands, Step
 from .tilings import Role
 
-__all__ = ["backward", "forward", "plan_decoding"]
+__all__ = ["backward", "forward", "listing", "plan_decoding"]
 
 
 def _inputs(problem: Problem) -> Inputs:

@@ -4,13 +4,16 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
 from ...compiler.derivative import Scatter, differentiate
 from ...compiler.exponent import exponent_of, on_raw_scores
 from ...compiler.graph import Axis, Node, const, named_input, walk
 from ...compiler.offsets import dense_offset
 from ...compiler.program import Program
 from ...compiler.render_triton import POSITION, render_function, render_module, rounds_every_step, varies_by_score
-from ...runtime.triton_launcher import Functions
+from ...runtime.triton_launcher import Functions, gpu_of
+from ..problem import Listing, Problem
 
 _SCORED = (*POSITION, "score", "scale")
 
@@ -75,3 +78,10 @@ def _target(functions: Functions, trained: tuple[int, ...], index: int, scatter:
     by_query, by_key = (bool(reads & (axis | Axis.DIAGONAL | Axis.SCORE)) for axis in (Axis.QUERY, Axis.KEY))
     amount, offset = getattr(functions, f"amount{index}"), getattr(functions, f"offset{index}")
     return Target(trained.index(scatter.slot), by_query, by_key, reads == Axis.DIAGONAL, amount, offset)
+
+
+def listing(problem: Problem) -> Listing:
+    has_ptx, is_coarse = gpu_of(problem.query.device).has_ptx, problem.query.dtype == torch.bfloat16
+    functions = render_mods(problem.mods.program, (), problem.scale > 0, has_ptx, is_coarse).functions
+    own = [x for x in vars(functions).values() if getattr(x, "__module__", "").startswith("mods_")]
+    return Listing("\n".join(x.src for x in own), ".py")
