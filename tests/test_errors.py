@@ -249,3 +249,22 @@ def test_a_conversion_to_a_legacy_type_is_not_ignored():
     with pytest.warns(pliant.errors.FallbackWarning, match="a conversion to"):
         out = pliant.flex_attention(q, k, v, lambda s, *_: s.type(torch.LongTensor), scale=1.0)
     torch.testing.assert_close(out, (q @ k.mT).trunc().softmax(-1) @ v)
+
+
+def test_an_update_in_place_that_is_lost_warns(recwarn):
+    def kept(s, b, h, q, k):
+        total = torch.zeros(())
+        total += s
+        s.mul_(2)
+        return total if q > k else s
+
+    def lost(s, b, h, q, k):
+        total = torch.zeros(())
+        total.add_(s)
+        return total * 2
+
+    x, options = torch.randn(1, 1, 4, 8), {"BACKEND": "REFERENCE"}
+    pliant.flex_attention(x, x, x, kept, kernel_options=options)
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"`total.add_\(s\)` has no effect"):
+        pliant.flex_attention(x, x, x, lost, kernel_options=options)

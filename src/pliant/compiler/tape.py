@@ -13,6 +13,7 @@ import functools
 import linecache
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -79,7 +80,10 @@ def operands_of(entry: Entry) -> Sequence[int]:
 
 def mask_places(entries: Sequence[Entry]) -> set[int]:
     """The entries that the mask is computed from."""
-    found = {len(entries) - 1}
+    return _places_behind(entries, {len(entries) - 1})
+
+
+def _places_behind(entries: Sequence[Entry], found: set[int]) -> set[int]:
     for place in reversed(range(len(entries))):
         if place in found:
             found.update(operands_of(entries[place]))
@@ -98,6 +102,7 @@ class Tape:
 
     is_quiet: bool | None = None
     script: tuple[bool, ...] = ()
+    updates: tuple[tuple[Site, int], ...] = ()
     conditions: list[int]
     paths: int
 
@@ -119,6 +124,16 @@ class Tape:
             self.is_quiet = not raises_on(self.device)
         if not self.is_quiet:
             self.sites[len(self.entries)] = current_site()
+
+    def note_update(self, place: int) -> None:
+        self.updates += ((current_site(), place),)
+
+    def _warn_of_lost_updates(self, entries: Sequence[Entry]) -> None:
+        used = _places_behind(entries, {len(entries) - 2, len(entries) - 1})
+        for site in {site for site, _ in self.updates} - {site for site, place in self.updates if place in used}:
+            warnings.warn(
+                f"the in-place operation at {site} has no effect on the mod. Write `x = x + y`.", stacklevel=2
+            )
 
     def number(self, value: Any, kind: type = int) -> int:
         """While an outer compiler traces, `value` may be symbolic, or a 0-d tensor on the host."""
@@ -151,6 +166,8 @@ class Tape:
     def finish(self, score: int, mask: int) -> Trace:
         self.check_length()
         entries = (*self.entries, ("cast", self.entries[0][1], score), ("cast", torch.bool, mask))
+        if self.updates:
+            self._warn_of_lost_updates(entries)
         return Trace(entries, tuple(self.numbers), tuple(self.captures), self.sites)
 
 

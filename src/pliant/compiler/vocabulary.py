@@ -339,6 +339,18 @@ def _in_place(function: Function) -> Function:
     return lambda tape, target, *args, **kwargs: _assign(target, function(tape, target, *args, **kwargs))
 
 
+def _watched(function: Function) -> Function:
+    """A bare `total.add_(x)` cannot change a real tensor, or a vector through its element, and must not be silent."""
+
+    def watched(tape: Tape, *args: Any, **kwargs: Any) -> Value:
+        result = function(tape, *args, **kwargs)
+        if type(result) is Symbol:
+            tape.note_update(result.place)
+        return result
+
+    return watched
+
+
 def _reflected(function: Function) -> Function:
     return lambda tape, a, b: function(tape, b, a)
 
@@ -368,7 +380,7 @@ def _operator(op: str, swap: bool, general: Function) -> Function:
 def _define_methods() -> None:
     for name, function in list(FUNCTIONS.items()):
         if hasattr(Tensor, f"{name}_"):
-            FUNCTIONS[f"{name}_"] = _in_place(function)
+            FUNCTIONS[f"{name}_"] = _watched(_in_place(function))
         reflected = function if name in ("add", "mul", "and", "or", "xor") else _reflected(function)  # as Dynamo has it
         for method, form in (
             (f"__{name}__", function),
