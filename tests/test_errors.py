@@ -1,10 +1,11 @@
 """Bad input gets an error that names its cause, and never a crash or garbage."""
 
+import functools
 import re
 
 import pytest
 import torch
-from oracle import check
+from oracle import check, dense_attention
 
 import pliant
 
@@ -240,8 +241,19 @@ def test_lists_that_do_not_fit_their_mask():
 
 @pytest.mark.parametrize("look_up", [lambda h: h in {0, 1}, lambda h: {0: 2.0}.get(h, 1.0)], ids=["set", "dict"])
 def test_an_index_is_no_key(look_up):
-    with pytest.raises(TypeError, match="a set or a dict"):
+    with pytest.warns(UserWarning, match="a set or a dict"):
         pliant.flex_attention(*torch.zeros(3, 1, 2, 4, 8), lambda s, b, h, q, k: s * look_up(h))
+
+
+def test_a_helper_may_remember_its_results_by_index():
+    distance = functools.lru_cache(lambda q, k: (q - k).abs())
+    q, k, v = torch.randn(3, 1, 2, 4, 8)
+    with pytest.warns(UserWarning, match="a set or a dict"):
+        got = pliant.flex_attention(q, k, v, lambda s, b, h, i, j: s - distance(i, j) / (1 + distance(i, j)))
+    expected = dense_attention(
+        q.double(), k.double(), v.double(), lambda s, b, h, i, j: s - (i - j).abs() / (1 + (i - j).abs())
+    )
+    torch.testing.assert_close(got, expected[0].float())
 
 
 def test_a_conversion_to_a_legacy_type_is_not_ignored():

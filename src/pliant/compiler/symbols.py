@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -62,11 +63,14 @@ class Traced:
             "at once: use tensor operations on it, index a tensor with it, or choose with torch.where."
         )
 
-    def __hash__(self) -> NoReturn:
-        raise ModError(
-            f"a mod looks an index or a score up in a set or a dict at {current_site()}, which would never find it. "
-            "Test `in` on a tuple, or index a tensor."
+    def __hash__(self) -> int:
+        """By identity, as a tensor's is. That suits a cache of results, but not `h in {0, 1}`."""
+        warnings.warn(
+            f"a mod looks an index or a score up in a set or a dict at {current_site()}, where it equals no number. "
+            "Test `in` on a tuple, or index a tensor.",
+            stacklevel=2,
         )
+        return id(self)
 
     tolist = __int__ = __float__ = __index__ = item
 
