@@ -79,6 +79,14 @@ def usual_backend(device):
     return Backend("AUTO", device, HALF_DTYPES if device == "cuda" else ALL_DTYPES)
 
 
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(autouse=True)
 def fresh_state():
     torch.manual_seed(0)

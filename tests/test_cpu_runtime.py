@@ -21,14 +21,6 @@ from pliant.runtime import host, threads
 causal = lambda b, h, q, k: q >= k
 
 
-@pytest.fixture
-def three_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
-
-
 def attend_causally(x):
     mask = pliant.create_block_mask(causal, None, None, x.shape[2], x.shape[2], "cpu", 32)
     return pliant.flex_attention(x, x, x, block_mask=mask)

@@ -11,14 +11,6 @@ from random_attention import deterministic
 import pliant
 
 
-@pytest.fixture
-def team():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 def training_step(backend, length):
     """A function that gives the output, lse, a decoded token, dK, dV, dQ and a table's gradient."""
     heads = 2 if backend.device == "cpu" else 24
@@ -44,7 +36,7 @@ def differences(step, expected, repeats):
 
 
 @pytest.mark.parametrize("is_asked", [False, True], ids=["by default", "deterministic"])
-def test_a_thousand_repeats(backend, team, is_asked):
+def test_a_thousand_repeats(backend, three_threads, is_asked):
     if backend.name == "REFERENCE" or (backend.device == "cpu" and is_asked):
         pytest.skip("it would test PyTorch's operations, or the same code again")
     step = training_step(backend, 100 if backend.device == "cpu" else 1500)
