@@ -11,6 +11,7 @@ from torch import Size, Tensor
 from .backends.dispatch import BACKEND_NAMES
 from .backends.problem import score_type
 from .errors import LengthMismatchError
+from .sparsity.lists import check_is_mask
 from .torch_ops.request import check_local
 
 _WHOLE_MATRIX = 2**30  # the block size by which PyTorch marks a mask that fits any lengths
@@ -114,8 +115,7 @@ def checked_sinks(sinks: Any, query: Tensor) -> Tensor:
 
 
 def check_mask(mask: Any, q: Size, k: Size) -> None:
-    if not hasattr(mask, "seq_lengths"):
-        raise TypeError(f"block_mask must be a BlockMask, as create_block_mask returns; got {type(mask).__name__}")
+    check_is_mask(mask)
     shape = batch, heads, q_len, kv_len = (1, 1, *mask.shape)[-4:]
     if (q_len != q[2] or kv_len != k[2]) and (q_len, kv_len, *mask.BLOCK_SIZE) != (1, 1, _WHOLE_MATRIX, _WHOLE_MATRIX):
         raise LengthMismatchError(

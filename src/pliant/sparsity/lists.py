@@ -52,6 +52,11 @@ class Blocks(NamedTuple):
     tiles: TileMap | None = None  # kept from call to call, with what back ends derive, while nobody else has the planes
 
 
+def check_is_mask(mask: Any) -> None:
+    if not hasattr(mask, "seq_lengths"):
+        raise TypeError(f"block_mask must be a BlockMask, as create_block_mask returns; got {type(mask).__name__}")
+
+
 def blocks_of(mask: Any, lengths: Pair) -> Blocks:
     ready: Any = None if torch.compiler.is_dynamo_compiling() else getattr(mask, "_blocks", None)
     if ready is not None and not ready.tiles.is_exposed and mask.seq_lengths == lengths:

@@ -37,8 +37,7 @@ def as_planes(blocks: lists.Blocks, lengths: Pair) -> lists.Blocks:
 
 def read_mask(mask: Any) -> tuple[TileMap, str]:
     """A mask's blocks as they are now, at its own lengths, and which of its batch and heads were left out."""
-    if not hasattr(mask, "seq_lengths"):
-        raise TypeError(f"block_mask must be a BlockMask, as create_block_mask returns; got {type(mask).__name__}")
+    lists.check_is_mask(mask)
     blocks = lists.blocks_of(mask, mask.seq_lengths)
     planes = (as_planes(blocks, mask.seq_lengths) if len(blocks.tensors) > 1 else blocks).tensors[0]
     return tile_map_of(planes, (*planes.shape[:2], *mask.seq_lengths), blocks.block_size, planes.device), blocks.unbuilt
