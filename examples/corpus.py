@@ -13,6 +13,21 @@ class CorpusError(Exception):
 
 def read_documents(folder: Path | None) -> list[bytes]:
     """Every file under `folder` that is not hidden or empty. By default, the sources of Python's standard library."""
+    return list(_read_files(folder).values())
+
+
+def read_texts(folder: Path | None) -> list[str]:
+    """The same documents for a tokenizer, which needs text. A file that is not UTF-8 is an error."""
+    texts = []
+    for path, document in _read_files(folder).items():
+        try:
+            texts.append(document.decode())
+        except UnicodeDecodeError as error:
+            raise CorpusError(f"{path} is not UTF-8 text, at byte {error.start}: convert it, or move it away") from None
+    return texts
+
+
+def _read_files(folder: Path | None) -> dict[Path, bytes]:
     if folder is None:
         paths = Path(sysconfig.get_path("stdlib")).glob("*.py")
     elif not folder.is_dir():
@@ -21,7 +36,7 @@ def read_documents(folder: Path | None) -> list[bytes]:
         paths = (
             path for path in folder.rglob("*") if not any(part[0] == "." for part in path.relative_to(folder).parts)
         )
-    documents = [text for path in sorted(paths) if path.is_file() and len(text := path.read_bytes()) > 1]
+    documents = {path: text for path in sorted(paths) if path.is_file() and len(text := path.read_bytes()) > 1}
     if not documents:
         raise CorpusError(f"{folder} is empty: it holds no documents, that is, no visible file of two bytes or more")
     return documents

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import torch
-from corpus import CorpusError, read_documents
+from corpus import CorpusError, read_texts
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pliant
@@ -38,7 +38,7 @@ def loss_with(implementation: str, model, batch: dict) -> float:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
-    parser.add_argument("--data", type=Path, help="a folder of text files; by default, Python's standard library")
+    parser.add_argument("--data", type=Path, help="a folder of UTF-8 files; by default, Python's standard library")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--rows", type=int, default=1)
     parser.add_argument("--length", type=int, default=256, help="tokens in a row")
@@ -55,7 +55,7 @@ def main() -> None:
     random.seed(0)
     pliant.integrations.transformers.register()
     try:
-        texts = [text.decode(errors="replace") for text in read_documents(arguments.data)]
+        texts = read_texts(arguments.data)
         tokenizer = AutoTokenizer.from_pretrained(arguments.model)
         model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32, attn_implementation="pliant")
     except (CorpusError, OSError) as error:

@@ -36,13 +36,17 @@ PICTURES = [  # a mod, its arguments if it takes any, the lengths, and a caption
     (scores.alibi, (8,), SQUARE, "(8), head 0"),
     (scores.relative_bias, (torch.linspace(-3, 6, 65).sin()[None],), SQUARE, "(table), with a reach of 32"),
     (scores.soft_cap, (30,), SQUARE, "(30), on scores of q_idx - kv_idx"),
+    (scores.sigmoid, (-4.0,), (32, 32), "(-4), on scores of q_idx - kv_idx"),
+    (scores.retention, (torch.tensor([0.97]),), SQUARE, "(decays), on scores of 1, with a decay of 0.97"),
 ]
 
 
 def draw(function, arguments, lengths, ax) -> None:
     mod = function if arguments is None else function(*arguments)
-    if function is scores.soft_cap:  # of a score of zero, it would make nothing to look at
+    if function in (scores.soft_cap, scores.sigmoid):  # of a score of zero, these would make nothing to look at
         pliant.plot(score_mod=lambda s, b, h, q, kv: mod(s + q - kv, b, h, q, kv), lengths=lengths, ax=ax)
+    elif function is scores.retention:
+        pliant.plot(score_mod=lambda s, *position: mod(s + 1, *position), lengths=lengths, ax=ax)
     elif function.__module__ == scores.__name__:
         pliant.plot(score_mod=mod, lengths=lengths, ax=ax)
     else:

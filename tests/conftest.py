@@ -1,19 +1,24 @@
 """The `backend` fixture, which runs a test on every back end that this machine has."""
 
+import importlib
 import os
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
 
 from pliant import errors
-from pliant.backends import dispatch
-from pliant.runtime import tuner
-from pliant.torch_ops import precedents
+from pliant.backends import plans
 
-HAS_GPU = torch.cuda.is_available()
-HAS_HOPPER = HAS_GPU and torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))  # for `ampere`, which needs Triton
+
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+WANTS_STAND_IN = os.environ.get("PLIANT_STAND_IN") and not IS_INTERPRETED
+STAND_IN = importlib.import_module("ampere").install_if_asked() if WANTS_STAND_IN else None
+HAS_GPU = torch.cuda.is_available()
+HAS_HOPPER = HAS_GPU and not STAND_IN and torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
 NEEDS_HOPPER = [pytest.mark.gpu, pytest.mark.skipif(not HAS_HOPPER, reason="needs a Hopper GPU")]
 
@@ -90,11 +95,16 @@ def three_threads():
 @pytest.fixture(autouse=True)
 def fresh_state():
     torch.manual_seed(0)
-    for memory in errors._already_said, dispatch._plans, precedents._precedents, tuner._failures:
-        memory.clear()
+    errors._already_said.clear()
+    plans.forget()
     yield
     if HAS_GPU and torch.cuda.memory_reserved() > 2**30:  # parallel workers share the card
         torch.cuda.empty_cache()
+
+
+def pytest_terminal_summary(terminalreporter):
+    if STAND_IN:
+        terminalreporter.write_line(f"The GPU stood in for {STAND_IN}.")
 
 
 def pytest_configure(config):

@@ -14,11 +14,12 @@ def grid(batch, heads, q_len, kv_len, device):
     ]
 
 
-def dense_attention(q, k, v, score_mod=None, visible=None, scale=None, sinks=None, factors=None):
+def dense_attention(q, k, v, score_mod=None, visible=None, scale=None, sinks=None, factors=None, softmax=True):
     """(output, lse, max). Mods run on broadcast index grids. `visible` is a mask mod or a bool tensor.
 
     `sinks` become one more column of scores. `factors` multiply the weights, as dropout does.
     Both products and the softmax are in the dtype of `q`. The mod and the statistics get at least float32.
+    Without a softmax, the statistics are zeros.
     """
     batch, heads, q_len, width = q.shape
     k, v = (x.repeat_interleave(heads // k.shape[1], 1) for x in (k, v))
@@ -28,6 +29,9 @@ def dense_attention(q, k, v, score_mod=None, visible=None, scale=None, sinks=Non
         scores = score_mod(scores, *positions).to(scores.dtype).expand_as(scores)
     if visible is not None:
         scores = scores.masked_fill(~(visible(*positions) if callable(visible) else visible), -math.inf)
+    if not softmax:
+        weights = scores.masked_fill(scores.isneginf(), 0) * (1 if factors is None else factors)
+        return weights.to(q.dtype) @ v, *[scores.new_zeros(scores.shape[:3])] * 2
     logits = scores
     if sinks is not None:
         logits = torch.cat([scores, sinks.to(scores.dtype).view(-1, 1, 1).expand(batch, -1, q_len, 1)], -1)
@@ -90,30 +94,67 @@ def same_draws(device):
     return torch.random.fork_rng([torch.cuda.current_device()] if device == "cuda" else [])
 
 
-def check(backend, q, k, v, score_mod=None, mask_mod=None, *, trained=(), block_mask=None, visible=None, **options):
-    """Holds pliant's output, lse and every gradient to the oracle, and returns them.
+def contestants(backend, q, k, v, score_mod, mask_mod, trained=(), block_mask=None, visible=None, **options):
+    """pliant and the oracle, as functions from `tensors_of` to (output, lse). `check` has the arguments.
 
-    `score_mod` takes the `trained` tensors after its five arguments. Options: `scale`, `block_size`, `use_lse`,
-    `use_out` (whether the loss does), `sinks` (whose gradient comes last), `dropout_p` (under the reference's pattern),
-    and `judge` for `assert_accurate`.
+    Dropout's pattern holds until something else is drawn.
     """
     sinks, dropout_p, factors = options.get("sinks"), options.get("dropout_p", 0.0), None
-    scale, batch, heads = options.get("scale"), *q.shape[:2]
+    scale, softmax, batch, heads = options.get("scale"), options.get("softmax", True), *q.shape[:2]
     if mask_mod is not None and block_mask is None:
         size = options.get("block_size", 128)
         block_mask = pliant.create_block_mask(mask_mod, batch, heads, q.shape[2], k.shape[2], q.device, size)
+    if dropout_p:
+        kept = dropout_pattern(backend._replace(name="REFERENCE"), dropout_p, *q.shape[:3], k.shape[2], 256)
+        factors = kept.double() / (1 - dropout_p)
     bound = lambda tables: score_mod and (lambda s, b, h, i, j: score_mod(s, b, h, i, j, *tables[: len(trained)]))
     sinks_in = lambda tables: None if sinks is None else tables[-1]
 
     def ours(q, k, v, *tables):
-        arguments = q, k, v, bound(tables), block_mask, scale, True, True, backend.options
-        return pliant.flex_attention(*arguments, dropout_p=dropout_p, sinks=sinks_in(tables))
+        arguments = q, k, v, bound(tables), block_mask, scale, True, softmax, backend.options
+        with same_draws(backend.device):
+            found = pliant.flex_attention(*arguments, dropout_p=dropout_p, sinks=sinks_in(tables), softmax=softmax)
+        return found if softmax else (found, found.new_zeros(found.shape[:3]))
 
     def dense(q, k, v, *tables):
         seen = mask_mod if visible is None else visible
-        return dense_attention(q, k, v, bound(tables), seen, scale, sinks_in(tables), factors)
+        return dense_attention(q, k, v, bound(tables), seen, scale, sinks_in(tables), factors, softmax)[:2]
 
-    tensors = [q, k, v, *trained, *([] if sinks is None else [sinks])]
+    return ours, dense
+
+
+def tensors_of(q, k, v, options):
+    return [q, k, v, *options.get("trained", ()), *([] if options.get("sinks") is None else [options["sinks"]])]
+
+
+def check_tangents(backend, q, k, v, score_mod=None, mask_mod=None, *, moved=None, **options):
+    """Holds the tangents of the output and lse to the oracle. `moved` has the places of the inputs that have one."""
+    tensors = tensors_of(q, k, v, options)
+    directions = {place: torch.randn_like(tensors[place]) for place in moved or range(len(tensors))}
+    ours, dense = contestants(backend, q, k, v, score_mod, mask_mod, **options)
+
+    def tangents(attention, convert=lambda x: x):
+        def of_moved(*primals):
+            given = dict(zip(directions, primals, strict=True))
+            return attention(*[given.get(place, convert(x)) for place, x in enumerate(tensors)])
+
+        primals = tuple(convert(tensors[place]).clone() for place in directions)  # a dual tensor cannot be expanded
+        return torch.func.jvp(of_moved, primals, tuple(map(convert, directions.values())))[1]
+
+    ways = tangents(ours), tangents(dense, torch.Tensor.double), tangents(dense)
+    for name, got, exact, plain in zip(("tangent of out", "tangent of lse"), *ways, strict=True):
+        options.get("judge", assert_accurate)(name, got[None], exact[None], plain[None], q.dtype)
+
+
+def check(backend, q, k, v, score_mod=None, mask_mod=None, **options):
+    """Holds pliant's output, lse and every gradient to the oracle, and returns them.
+
+    `score_mod` takes the `trained` tensors after its five arguments. Options: `block_mask` and what is `visible` under
+    it, `scale`, `softmax`, `block_size`, `use_lse`, `use_out` (whether the loss does), `sinks` (whose gradient comes
+    last), `dropout_p` (under the reference's pattern), and `judge` for `assert_accurate`.
+    """
+    sinks, trained = options.get("sinks"), options.get("trained", ())
+    tensors = tensors_of(q, k, v, options)
     # The ratio of two rounding errors means little over a few elements, so small problems are sampled again.
     is_small = min(x.numel() for x in tensors) < 16 or q.shape[2] * k.shape[2] < 256
     draws = 16 if q.itemsize == 2 and is_small else 1
@@ -121,10 +162,11 @@ def check(backend, q, k, v, score_mod=None, mask_mod=None, *, trained=(), block_
     seeds = [(backend.randn(*q.shape[:3], v.shape[3]).to(q.dtype), grad_lse) for _ in range(draws)]
     if not options.get("use_out", True):
         seeds = [(torch.zeros_like(seeds[0][0]), backend.randn(*q.shape[:3])) for _ in range(draws)]
-    if dropout_p:
-        kept = dropout_pattern(backend._replace(name="REFERENCE"), dropout_p, *q.shape[:3], k.shape[2], 256)
-        factors = kept.double() / (1 - dropout_p)
-    got = outputs_and_gradients(ours, tensors, seeds)
+    ours, dense = contestants(backend, q, k, v, score_mod, mask_mod, **options)
+    first = outputs_and_gradients(ours, tensors, seeds[:1])[0]
+    got = outputs_and_gradients(ours, tensors, seeds)  # a repeat, which finds its plans and its mask's schedules
+    for before, after in zip(first[:2], got[0][:2], strict=True):
+        torch.testing.assert_close(before, after, rtol=0, atol=0, equal_nan=True)
     exact = outputs_and_gradients(dense, [x.double() for x in tensors], seeds)
     plain = outputs_and_gradients(dense, tensors, seeds) if q.itemsize == 2 else exact
     judge = options.get("judge", assert_accurate)

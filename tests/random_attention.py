@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 from hypothesis import strategies as st
-from oracle import assert_accurate, check, grid
+from oracle import assert_accurate, check, check_tangents, grid
 from test_attention import LAYOUTS
+from variations import drawn, indexed
 
 import pliant
 
@@ -33,6 +34,8 @@ class Case(NamedTuple):
     has_sinks: bool
     is_deterministic: bool
     seed: int
+    softmax: bool = True
+    has_tangents: bool = False
 
     @property
     def extents(self):
@@ -64,6 +67,8 @@ def cases(dtypes, longest, most_heads=3, **fixed):
         "block_size": st.tuples(side, side),
         "dropout_p": st.sampled_from([0.0, 0.0, 0.1, 0.5]),
         "seed": st.integers(0, 2**16),
+        "softmax": st.just(True),
+        "has_tangents": st.just(False),
         **dict.fromkeys(("shares_keys", "use_lse", "has_sinks", "is_deterministic"), st.booleans()),
     }
     fields |= {name: x if isinstance(x, st.SearchStrategy) else st.just(x) for name, x in fixed.items()}
@@ -122,9 +127,19 @@ def hand_made(case, mask_mod, device):
     return {"block_mask": mask, "visible": visible}
 
 
+def chosen(case, device):
+    batch, heads, q_len, kv_len = case.extents
+    pick = lambda *choices: choices[torch.randint(len(choices), ())]
+    size = pick(1, 3, case.block_size[1])
+    shape = pick(1, batch), pick(1, case.kv_heads, heads), q_len, pick(1, 5, 40)
+    return indexed(drawn(shape, -(-kv_len // size), device), kv_len, heads, size, pick(None, band(case, device)))
+
+
 def masking(case, device):
     if case.mask is None:
         return {}
+    if case.mask == "indices":
+        return chosen(case, device)
     mask_mod = MASKS[case.mask](case, device)
     if case.mask == "lists":
         return hand_made(case, mask_mod, device)
@@ -149,8 +164,8 @@ def settings_of(backend, case):
     real = torch.promote_types(case.dtype, torch.float32)
     shapes, score_mod = SCORES.get(case.score, (lambda *_: [], None))
     trained = [backend.randn(*shape, dtype=real) for shape in shapes(*case.extents)]
-    sinks = backend.randn(case.extents[1], dtype=real) if case.has_sinks else None
-    options = {name: getattr(case, name) for name in ("scale", "use_lse", "dropout_p")}
+    sinks = backend.randn(case.extents[1], dtype=real) if case.has_sinks and case.softmax else None
+    options = {name: getattr(case, name) for name in ("scale", "use_lse", "dropout_p", "softmax")}
     return {"score_mod": score_mod, "trained": trained, "sinks": sinks, **options}
 
 
@@ -166,6 +181,9 @@ def deterministic(wanted=True):
 def check_case(backend, case):
     """A row of few keys has few roundings, so in 16 bits either side can be lucky. A miss joins a larger sample.
 
+    The larger sample cannot hide a fault. The draw that missed stays in it, and is held to the worst error that plain
+    attention makes on inputs of the same kind, so what is forgiven is only a lucky draw of the yardstick's.
+
     Gives the number of draws that it took.
     """
     torch.manual_seed(case.seed)
@@ -177,7 +195,8 @@ def check_case(backend, case):
         collect = lambda name, got, exact, plain, dtype: samples[name].append((got, exact, plain))
         with deterministic(case.is_deterministic):
             for _ in range(draws):
-                check(backend, *inputs(backend, case), **mask, **settings_of(backend, case), judge=collect)
+                judge = check_tangents if case.has_tangents else check
+                judge(backend, *inputs(backend, case), **mask, **settings_of(backend, case), judge=collect)
         for name, rows in samples.items():
             assert_accurate(name, *map(torch.cat, zip(*rows, strict=True)), case.dtype)
 
@@ -187,4 +206,4 @@ def check_case(backend, case):
         if case.dtype.itemsize > 2:
             raise
         judge_with(POOLED_DRAWS - 1)
-    return len(samples["out"])
+    return max(map(len, samples.values()))

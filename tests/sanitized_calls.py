@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import pliant
-from pliant.backends import dispatch
+from pliant.backends import plans
 from pliant.sparsity import lists
 
 # Batch, heads, key heads, queries, keys. No length is a whole number of tiles.
@@ -40,7 +40,7 @@ class Calls:
             self.train(shape, 64)
 
     def masked(self):
-        """The last shape has enough tiles and heads for the hopper back end's stencils."""
+        """The last shape has enough tiles and heads for the hopper back end's mask bits."""
         torch.use_deterministic_algorithms(True, warn_only=True)
         for shape in [*SHAPES[2:], (1, 84, 2, 517, 515)]:
             rules = torch.rand(shape[3:], device=self.device) < 0.5
@@ -50,7 +50,7 @@ class Calls:
         torch.use_deterministic_algorithms(False)
 
     def staged(self):
-        """Hopper's stencils in every tile, where both groups share a tile's rows; and its sheets."""
+        """Hopper's mask bits in every tile, where both groups share a tile's rows; and its bias tiles."""
         shape = 1, 84, 2, 517, 515
         rules = torch.rand(shape[3:], device=self.device) < 0.5
         mask = pliant.create_block_mask(lambda b, h, q, k: rules[q, k], None, None, *shape[3:], self.device)
@@ -62,7 +62,7 @@ class Calls:
     def hostile(self):
         """Indices out of range in both mods, and in the lists. A CPU goes on as a GPU does."""
         with (
-            mock.patch.object(dispatch, "raises_on", lambda _: False),
+            mock.patch.object(plans, "raises_on", lambda _: False),
             mock.patch.object(lists, "raises_on", lambda _: False),
         ):
             for shape in SHAPES:
@@ -83,6 +83,26 @@ class Calls:
             self.train(shape, 40, score_mod, mask)
         if self.options["BACKEND"] == "TRITON":
             self.build_with_triton(mask_mod, lengths)
+
+    def indexed(self):
+        """Every pass, under an index mask whose entries have been overwritten with any numbers at all."""
+        with mock.patch.object(plans, "raises_on", lambda _: False):
+            for shape, block_size in zip(SHAPES, (1, 1, 5, 200, 3), strict=True):
+                self.indexed_shape(shape, block_size)
+
+    def indexed_shape(self, shape, block_size):
+        batch, heads, kv_heads, q_len, kv_len = shape
+        indices = self.wild(-(-kv_len // block_size), batch, kv_heads, q_len, 900 // q_len)
+        mask = pliant.create_index_mask(indices, kv_len, BLOCK_SIZE=block_size, mask_mod=lambda b, h, q, k: q + h != k)
+        mask._entries.copy_(indices)
+        table = self.randn(heads, kv_len)
+        mods = lambda s, b, h, q, k: s * table[h, k], mask
+        self.train(shape, 40, *mods, dropout_p=0.25)
+        q, k = (self.randn(batch, *size, 40, dtype=self.dtype) for size in ((heads, q_len), (kv_heads, kv_len)))
+        options = {"enable_gqa": True, "kernel_options": self.options}
+        torch.func.jvp(lambda q, k: pliant.flex_attention(q, k, k, *mods, **options), (q, k), (q, k))
+        for per in "pair", "key", "index":
+            pliant.attention_weights(q, k, *mods, per=per, **options)
 
     def build_with_triton(self, mask_mod, lengths):
         from pliant.sparsity import triton_builder

@@ -63,6 +63,18 @@ def test_an_entry_is_built_once_for_each_key():
     assert cache.read_or_build(["sourcef", "lags"], ".bin", lambda: b"third") == b"third"
 
 
+def test_on_windows_records_are_kept_and_kernels_are_built_anew(folder, monkeypatch):
+    for name in "geteuid", "O_NOFOLLOW", "O_NONBLOCK":
+        monkeypatch.delattr(os, name)
+    record = cache.entry_path(["timing"], ".json")
+    cache.write(record, b"fastest")
+    assert cache.read(record) == b"fastest" and built("key", b"first") == b"first"
+    for path in folder.iterdir():
+        path.chmod(0o666)  # as Windows reports every file that is not read-only
+    with pytest.warns(FallbackWarning, match="compiles anew"):
+        assert built("key", b"second") == b"second"
+
+
 def test_eight_processes_on_one_empty_folder(folder):
     together = FORK.Barrier(8)
     assert in_new_processes(lambda: (together.wait(), attend()), 8) == [0] * 8

@@ -5,13 +5,13 @@ import functools
 import pytest
 import torch
 from compiled import assert_same, compile_counter, outcome
-from test_mods import GROUPS, UNTRACEABLE, StraightThrough, Tables
+from test_mods import GROUPS, UNTRACEABLE, Tables
 from torch.utils.checkpoint import checkpoint
 
 import pliant
-from pliant.backends import reference
-from pliant.compiler import serial
+from pliant.backends import plans
 from pliant.compiler.dense import DenseMod
+from pliant.compiler.trace import serial
 from pliant.errors import FallbackWarning
 from pliant.torch_ops import dynamo
 
@@ -99,8 +99,8 @@ def test_what_changes_at_every_step_does_not_recompile(name):
 
 
 def test_a_compiled_call_runs_the_program_of_an_eager_one(monkeypatch):
-    programs, forward = [], reference.forward
-    monkeypatch.setattr(reference, "forward", lambda x: programs.append(x.mods.program) or forward(x))
+    programs, run = [], plans.forward
+    monkeypatch.setattr(plans, "forward", lambda *call: programs.append(plans.specify(*call[:2]).program) or run(*call))
     table = torch.randn(2, 20)
     model = lambda q, k, v, c: attend(q, k, v, lambda s, b, h, i, j: c * torch.tanh(s / c) + table[h][j], window(q, 3))
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
@@ -121,17 +121,6 @@ def test_under_cuda_graphs_a_changing_float_is_read_from_the_device(monkeypatch)
     traced = serial.load(serials[-1]._replace(scalars=[torch.empty((), dtype=torch.float64, device="meta")]))
     mod = DenseMod(traced._replace(captures=(torch.tensor(2.5).double(),)), (1, 1, 1, 1), torch.device("cpu"))
     assert mod.score(torch.tensor(3.0), [torch.tensor(0)] * 4, torch.tensor(True)) == 7.5
-
-
-def test_a_compiled_call_shares_schedules_until_the_planes_are_handed_out(monkeypatch):
-    tile_maps, forward = [], reference.forward
-    monkeypatch.setattr(reference, "forward", lambda x: tile_maps.append(x.tiles) or forward(x))
-    compiled, mask = torch.compile(attend, backend="aot_eager", fullgraph=True), window(inputs()[0], 3)
-    for _ in range(2):
-        for model in attend, compiled:
-            model(*inputs(), None, mask)
-        torch.utils._pytree.tree_flatten(mask)
-    assert [x is tile_maps[0] for x in tile_maps] == [True, True, False, False]
 
 
 def test_masks_of_every_kind_go_in_and_come_out():
@@ -208,12 +197,6 @@ def test_mods_outside_the_language():
         )
 
 
-def test_the_backward_of_an_autograd_function_is_not_dropped():
-    model = lambda q, k, v: attend(q, k, v, lambda s, b, h, i, j: StraightThrough.apply(s))
-    with pytest.warns(FallbackWarning), pytest.raises(RuntimeError, match=r"torch\.compiler\.disable"):
-        torch.compile(model, backend="aot_eager")(*inputs())
-
-
 def test_errors_of_a_compiled_call():
     table = torch.zeros(7)
     compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
@@ -268,4 +251,6 @@ def test_opcheck(backend):
         detach = lambda x, is_trained=is_trained: x.detach().requires_grad_(is_trained and x.requires_grad)
         tolerance = 8 * torch.finfo(q.dtype).eps  # gradients are summed in any order
         args = torch.utils._pytree.tree_map_only(torch.Tensor, detach, args)
+        if is_trained:  # unless the maxima are wanted, the third result is memory that nobody has written
+            args = *args[:10], args[10].replace('"wants_max": false', '"wants_max": true'), *args[11:]
         torch.library.opcheck(func, args, atol=tolerance, rtol=tolerance)

@@ -1,4 +1,4 @@
-"""Gloo processes on loopback share a sequence, and each holds its shard of the results to the dense oracle."""
+"""Gloo processes on loopback shard a sequence, and each holds its shard of the results to the dense oracle."""
 
 import contextlib
 import copy
@@ -20,14 +20,15 @@ from oracle import assert_accurate, dense_attention, grid, outputs_and_gradients
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import pliant
-from pliant.backends import dispatch
-from pliant.distributed import ContextParallel, dealing
-from pliant.distributed.global_mask import tiles_of
-from pliant.distributed.plan import NEVER, make_plan
+from pliant.backends import plans
+from pliant.distributed import ContextParallel, context_parallel, dealing
+from pliant.distributed.assignment import NEVER, assign
 from pliant.errors import FallbackWarning, LengthMismatchError
+from pliant.torch_ops.masks import read_mask
 
 SECONDS = 300  # for all that a group of processes does
 REFERENCE = {"BACKEND": "REFERENCE"}  # for most cases, since it compiles nothing
@@ -129,6 +130,18 @@ def check_masks():
         compare(torch_mask(mask_mod, q_len, kv_len, block_size, (2, 2)), tensors, relative_and_by_key, scale=0.5)
 
 
+def check_without_softmax():
+    parallel, tensors = ContextParallel(torch_mask(causal, 75)), randn(*[(1, 2, 75, 8)] * 3)
+    score_mod, seeds = lambda s, b, h, i, j: s * 0.9 ** (i - j), randn((1, 2, 75, 8))
+    ours = lambda *x: [parallel.flex_attention(*x, score_mod, kernel_options=REFERENCE, softmax=False)] * 2
+    dense = lambda *x: [dense_attention(*x, score_mod, causal, softmax=False)[0]] * 2
+    shards = lambda tensors: [parallel.shard(x, 2) for x in tensors]
+    (got,) = outputs_and_gradients(ours, shards(tensors), [(*shards(seeds), None)])
+    torch.testing.assert_close(list(got), shards(outputs_and_gradients(dense, tensors, [(*seeds, None)])[0]))
+    with pytest.raises(NotImplementedError, match="index mask"):
+        ContextParallel(pliant.create_index_mask(torch.zeros(1, 1, 8, 1, dtype=torch.int64), 8))
+
+
 def check_half_precision():
     compare(torch_mask(causal, 256), randn(*[(1, 2, 256, 16)] * 3, dtype=torch.bfloat16))
 
@@ -143,13 +156,13 @@ def check_hand_made_lists():
 
 
 def check_uncompiled_mod():
-    score_mod = lambda s, b, h, i, j, table: s + torch.lgamma(2 + (s * table[h, j]).square())
-    with pytest.warns(FallbackWarning, match="lgamma"):
+    score_mod = lambda s, b, h, i, j, table: s + torch.polygamma(2, 2 + (s * table[h, j]).square())
+    with pytest.warns(FallbackWarning, match="polygamma"):
         compare(torch_mask(causal, 70), randn(*[(1, 2, 70, 8)] * 3, (2, 70)), score_mod, options=None)
     parallel = ContextParallel(torch_mask(lambda b, h, i, j: (i < 8) & (j > 20), 32))  # one rank has all the work
     x = parallel.shard(torch.randn(1, 1, 32, 4), 2).requires_grad_()
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-        parallel.flex_attention(x, x, x, lambda s, b, h, i, j: torch.lgamma(2 + s * s)).sum().backward()
+        parallel.flex_attention(x, x, x, lambda s, b, h, i, j: torch.polygamma(2, 2 + s * s)).sum().backward()
     positions = parallel.shard(torch.arange(32), 0)
     assert torch.equal(x.grad[0, 0].any(1), (positions < 8) | (positions > 20))
 
@@ -166,7 +179,7 @@ def check_dropout():
     """With one-hot values the output is the weights, which shows the pattern. All the ranks have one seed."""
     mask, (q, k, v, sinks) = torch_mask(lambda b, h, i, j: i >= 0, 128), randn(*[(1, 2, 128, 8)] * 3, (2,))
     parallel, one_hot = ContextParallel(mask), torch.eye(128, dtype=torch.float64).expand(1, 2, -1, -1)
-    for score_mod in None, lambda s, *_: torch.lgamma(2 + s * s):
+    for score_mod in None, lambda s, *_: torch.polygamma(2, 2 + s * s):
         with warnings.catch_warnings(action="ignore", category=FallbackWarning):
             with same_draws("cpu"):
                 weights = parallel.flex_attention(*(parallel.shard(x, 2) for x in (q, k, one_hot)), dropout_p=0.5)
@@ -203,24 +216,24 @@ def check_shards():
 @contextlib.contextmanager
 def watching():
     """Notes each transfer and kernel in order, the tokens that come from other ranks, and the most held at once."""
-    seen, alive = mock.Mock(events="", fetched=0, most=0), []
-    all_to_all, forward, backward = dist.all_to_all_single, dispatch.forward, dispatch.backward
+    seen, alive = mock.Mock(events="", fetched=0, most=0), weakref.WeakSet()
+    all_to_all, forward, backward = dist.all_to_all_single, plans.forward, plans.backward
 
     def note(event, result):
         seen.events += event
         return result
 
     def transfer(received, sent, counts, *arguments, **options):
-        alive.append((weakref.ref(received.untyped_storage()), len(received)))
-        seen.most = max(seen.most, sum(tokens for storage, tokens in alive if storage() is not None))
+        alive.add(received.untyped_storage())
+        seen.most = max(seen.most, sum(x.nbytes() for x in alive) / (received.stride(0) * received.itemsize))
         seen.fetched += sum(counts) - counts[dist.get_rank()]
         work = note("s", [all_to_all(received, sent, counts, *arguments, **options)])
         return type("Work", (), {"wait": staticmethod(lambda: note("w", work.pop().wait()))})
 
     with (
         mock.patch.object(dist, "all_to_all_single", transfer),
-        mock.patch.object(dispatch, "forward", lambda *arguments: note("K", forward(*arguments))),
-        mock.patch.object(dispatch, "backward", lambda *arguments: note("K", backward(*arguments))),
+        mock.patch.object(plans, "forward", lambda *arguments: note("K", forward(*arguments))),
+        mock.patch.object(plans, "backward", lambda *arguments: note("K", backward(*arguments))),
     ):
         yield seen
 
@@ -324,6 +337,63 @@ def check_disagreements():
     compare(mask, randn(*[(1, 2, 64, 8)] * 3))
 
 
+class OutOfMemory(TorchDispatchMode):
+    """After `spared` allocations of floats, every one fails."""
+
+    def __init__(self, spared):
+        super().__init__()
+        self.spared = spared
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        is_new = isinstance(result, torch.Tensor) and op._schema.returns[0].alias_info is None
+        if is_new and result.is_floating_point():
+            self.spared -= 1
+            if self.spared < 0:
+                raise torch.OutOfMemoryError("no memory is left")
+        return result
+
+
+def check_failed_allocations():
+    """Rank 1 runs out of memory at each of a call's first allocations in turn. All raise, and can carry on."""
+    is_odd, mask = dist.get_rank() == 1, torch_mask(causal, 128)
+    parallel = ContextParallel(mask)
+    x = parallel.shard(torch.randn(1, 2, 128, 8), 2)
+    attend = lambda *mod: parallel.flex_attention(x, x, x, *mod, kernel_options=REFERENCE, dropout_p=0.5)
+    calls = attend, lambda: attend(lambda s, *_: torch.special.zeta(2 + s * s, 2)), lambda: parallel.unshard(x, 2)
+    for call in calls:
+        for spared in range(30):
+            shortage, error = OutOfMemory(spared if is_odd else 10**9), None
+            try:
+                with shortage, warnings.catch_warnings(action="ignore", category=FallbackWarning):
+                    call()
+            except RuntimeError as raised:
+                error = raised
+            has_failed = torch.tensor(int(shortage.spared < 0))
+            dist.all_reduce(has_failed)
+            assert ("no memory is left" in str(error)) if has_failed else (spared > 0 and error is None)
+    torch.manual_seed(0)  # the ranks have drawn different numbers of seeds
+    compare(mask, randn(*[(1, 2, 128, 8)] * 3))
+
+
+def check_the_masks_device_is_current():
+    """NCCL gathers objects on the current device. With one device or none, only the order of events can show it."""
+    events, gather = [], dist.all_gather_object
+
+    @contextlib.contextmanager
+    def on_device(device):
+        events.append(device)
+        yield
+        events.append("restored")
+
+    with (
+        mock.patch.object(context_parallel, "on_device", on_device),
+        mock.patch.object(dist, "all_gather_object", lambda *arguments: events.append("gather") or gather(*arguments)),
+    ):
+        ContextParallel(torch_mask(causal, 64))
+    assert events == [torch.device("cpu"), "gather", "restored"]
+
+
 def worker(rank, ranks, folder, backend, checks):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
@@ -352,7 +422,11 @@ def run_ranks(ranks, folder, *checks, backend="gloo"):
 def test_ranks_match_one_process(ranks, tmp_path):
     results = check_masks, check_half_precision, check_hand_made_lists, check_uncompiled_mod, check_kernels
     conduct = check_shards, check_transfers, check_overlap_and_memory, check_training, check_disagreements
-    run_ranks(ranks, tmp_path, *results, check_sinks, check_dropout, check_manners, *conduct)
+    run_ranks(ranks, tmp_path, *results, check_without_softmax, check_sinks, check_dropout, check_manners, *conduct)
+
+
+def test_ranks_fail_together(tmp_path):
+    run_ranks(3, tmp_path, check_failed_allocations, check_the_masks_device_is_current)
 
 
 @pytest.mark.parametrize(
@@ -406,14 +480,14 @@ def test_a_million_tokens_are_balanced():
     rows = torch.arange(2**13)
     first = torch.searchsorted(ids, ids[::128].contiguous()) // 128  # a query block sees from there up to itself
     for ranks in 8, 64:
-        plan = make_plan(tiles_of(mask)[0], ranks)
-        loads = torch.zeros(ranks).index_add_(0, plan.query_owners, rows - first + 1.0)
+        assignment = assign(read_mask(mask)[0], ranks)
+        loads = torch.zeros(ranks).index_add_(0, assignment.query_owners, rows - first + 1.0)
         assert loads.max() <= 1.05 * loads.mean()
-        assert plan.work.sum(1).tolist() == loads.tolist()
+        assert assignment.work.sum(1).tolist() == loads.tolist()
         edges = torch.zeros(ranks, 2**13 + 1)
-        edges.index_put_((plan.query_owners, first), torch.tensor(1.0), accumulate=True)
-        edges.index_put_((plan.query_owners, rows + 1), torch.tensor(-1.0), accumulate=True)
+        edges.index_put_((assignment.query_owners, first), torch.tensor(1.0), accumulate=True)
+        edges.index_put_((assignment.query_owners, rows + 1), torch.tensor(-1.0), accumulate=True)
         needed = edges.cumsum(1)[:, :-1] > 0
-        assert torch.equal(plan.stages != NEVER, needed)
+        assert torch.equal(assignment.stages != NEVER, needed)
         moved, all_gather = needed.sum() - 2**13, (ranks - 1) * 2**13  # a block's owner always needs it
         assert moved < all_gather / 4

@@ -9,9 +9,8 @@ from conftest import ALL_DTYPES, HALF_DTYPES, Backend
 from oracle import check
 
 import pliant
-from pliant.attention import check_call
-from pliant.backends import dispatch
-from pliant.backends.cpu import plan
+from pliant.backends import cpu
+from pliant.backends.cpu import partition
 from pliant.runtime import host
 
 CPU = Backend("CPU", "cpu", ALL_DTYPES)
@@ -27,7 +26,7 @@ def team(request):
 
 
 def test_it_is_the_default():
-    assert next(dispatch.candidates(check_call(*CPU.inputs()).compile(), {})).NAME == "cpu"
+    assert pliant.explain(*CPU.inputs()).backend == "cpu"
 
 
 @pytest.mark.parametrize(("width", "value_width"), [(1, 1), (5, 3), (24, 72), (33, 47), (192, 128), (576, 512)])
@@ -106,11 +105,18 @@ def test_the_same_bits_at_every_run(team):
 
 @pytest.mark.parametrize("threads", [2, 16, 64])
 def test_there_is_work_for_every_thread(threads):
-    one_head, one_query = plan.Shape(1, 1, 1, 8192, 8192, 64, 64), plan.Shape(1, 1, 4, 1, 2**17, 64, 64)
+    one_head, one_query = partition.Shape(1, 1, 1, 8192, 8192, 64, 64), partition.Shape(1, 1, 4, 1, 2**17, 64, 64)
     for shape in one_head, one_query:
-        forward = plan.forward_plan(shape, plan.useful_threads(shape, threads))
-        assert forward.bands * forward.parts >= 2 * threads
-        assert plan.backward_plan(shape, 1, threads)[0].parts >= threads
+        forward = partition.forward_partition(shape, partition.useful_threads(shape, threads))
+        assert forward.panels * forward.parts >= 2 * threads
+        assert partition.backward_partition(shape, 1, threads)[0].parts >= threads
+
+
+def test_an_index_mask_has_work_for_every_thread():
+    lists = partition.Lists(heads_per_list=8, entries=2048, block_size=1)
+    decoding, training = (partition.Shape(1, 1, 8, q_len, 2**16, 64, 64, lists) for q_len in (1, 4096))
+    assert partition.forward_partition(decoding, 8).parts >= 8
+    assert partition.backward_partition(training, 1, 64)[1] >= 64
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -167,7 +173,7 @@ def test_the_loops_over_scores_vectorise(monkeypatch, tmp_path):
         pytest.skip("reads GCC's report")
     monkeypatch.setenv("CXX", f"c++ -fopt-info-vec-optimized={tmp_path}/report")
     monkeypatch.setenv("PLIANT_CACHE_DIR", str(tmp_path))
-    stages, vectorised, load = (dispatch._load("CPU").__path__[0] + "/stages.hpp"), {}, host.load
+    stages, vectorised, load = (cpu.__path__[0] + "/stages.hpp"), {}, host.load
     with open(stages) as lines:
         loop = next(n for n, line in enumerate(lines, 1) if line.endswith("// the loop that must vectorise\n"))
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 import shutil
 import struct
@@ -11,13 +12,16 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import ALL_DTYPES, Backend
-from oracle import check
+from oracle import check, check_tangents
+from test_weights import REDUCTIONS, check_weights
+from variations import drawn, indexed
 
 from pliant.backends.cpu import sources
 from pliant.runtime import host, threads
 from pliant.sparsity import cpu_builder
 
 CPU = Backend("CPU", "cpu", ALL_DTYPES)
+IS_LONG = bool(os.environ.get("PLIANT_LONG"))
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
 
 
@@ -45,6 +49,19 @@ def check_all_kernels(dtype):
     mask_mod = lambda b, h, i, j: (i + 60 >= j) & (i != 5)
     extras = {"sinks": CPU.randn(2), "dropout_p": 0.25, "use_lse": True}
     check(CPU, q, k, v[..., :37], score_mod, mask_mod, trained=[CPU.randn(2, 17)], block_size=48, **extras)
+    if IS_LONG:
+        check_variations(q, k, v[..., :37])
+
+
+def check_variations(q, k, v):
+    """Each is a build of its own."""
+    score_mod = lambda s, b, h, i, j: torch.sigmoid(s) * (1 + h) + (i - j) / 64
+    mask = indexed(drawn((1, 1, 83, 60), 50, "cpu"), 150, 2, 3, lambda b, h, i, j: i + 60 >= j)
+    for options in mask, {"softmax": False}:
+        check(CPU, q, k, v, score_mod, dropout_p=0.25, **options)
+        check_tangents(CPU, q, k, v, score_mod, dropout_p=0.25, **options)
+    for per, reduce in REDUCTIONS.items():
+        check_weights(CPU, q, k, per, reduce, score_mod, **mask)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
@@ -73,9 +90,10 @@ def test_clang(monkeypatch):
 
 @needs("objdump")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
-def test_the_widest_x86_kernels_compile(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("name", "is_indexed"), [("forward.cpp", False), ("tangents.cpp", True)])
+def test_the_widest_x86_kernels_compile(monkeypatch, tmp_path, name, is_indexed):
     monkeypatch.setattr(host, "may_use_amx", lambda compiler: True)
-    source = sources.pass_source("forward.cpp", torch.bfloat16)
+    source = sources.pass_source(name, torch.bfloat16, is_indexed)
     (tmp_path / "kernel.so").write_bytes(host.library_for(source, host.compiler_for("c++", "-march=sapphirerapids")))
     listing = subprocess.check_output(["objdump", "-d", tmp_path / "kernel.so"], text=True)
     assert "tdpbf16ps %tmm" in listing and "vdpbf16ps %zmm" in listing
@@ -113,7 +131,8 @@ class Emulator:
         self.ran.update(links[2::3])
 
     def relocate(self, words):
-        storages = (x.untyped_storage() for x in gc.get_objects() if type(x) is torch.Tensor and x.is_cpu)
+        tensors = (x for x in gc.get_objects() if type(x) is torch.Tensor and x.is_cpu)
+        storages = (x.untyped_storage() for x in tensors if not torch._C._functorch.is_functorch_wrapped_tensor(x))
         image, places = bytearray(8 * len(words)), {}
         for start, size in {(storage.data_ptr(), storage.nbytes()) for storage in storages}:
             for n in (n for n, word in enumerate(words) if start <= word < start + size):

@@ -4,6 +4,7 @@ import re
 import sys
 
 import pytest
+import torch
 import train_lm
 
 
@@ -32,3 +33,9 @@ def test_a_folder_without_documents_is_an_error(monkeypatch, tmp_path, name, cau
     (tmp_path / ".file").write_text("hidden")
     with pytest.raises(SystemExit, match=cause):
         run(monkeypatch, "--data", tmp_path / name)
+
+
+def test_windows_learn_directions_from_their_bias():
+    import train_windows
+
+    assert train_windows.train(train_windows.with_pliant, torch.device("cpu"), 100)[0] > 0.9

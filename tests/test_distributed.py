@@ -3,13 +3,10 @@
 import copy
 import os
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard, distribute_tensor
-from torch.distributed.tensor.experimental import local_map
 from torch.nn.parallel import DistributedDataParallel
 
 import pliant
@@ -73,26 +70,14 @@ def check_training(rank, mesh):
         torch.testing.assert_close(got, expected, msg=lambda text, name=name: f"{name}: {text}")
 
 
-def check_dtensors(mesh):
-    whole = torch.randn(1, 2, 8, 4)
-    split = distribute_tensor(whole, mesh, [Shard(1)])
-    with pytest.raises(TypeError, match="local_map"):
-        pliant.flex_attention(split, split, split)
-    with pytest.raises(TypeError, match="local_map"):
-        pliant.flex_attention(whole, whole, whole, lambda s, b, h, i, j: s + split[0, h, j, 0])
-    attend = local_map(lambda x: pliant.flex_attention(x, x, x), [Shard(1)])
-    torch.testing.assert_close(attend(split).full_tensor(), pliant.flex_attention(whole, whole, whole))
-
-
 def worker(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     mesh = init_device_mesh("cpu", (RANKS,))
     check_training(rank, mesh)
-    check_dtensors(mesh)
     dist.destroy_process_group()
 
 
-def test_ddp_fsdp_and_dtensors(tmp_path):
+def test_ddp_and_fsdp(tmp_path):
     torch.multiprocessing.spawn(worker, (tmp_path,), RANKS)

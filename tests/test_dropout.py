@@ -102,7 +102,9 @@ def test_decoding(backend, q_len):
 
 def test_an_uncompiled_mod():
     with pytest.warns(FallbackWarning):
-        check(REFERENCE, *REFERENCE.inputs(q_len=40), lambda s, *_: torch.atan2(s, s * s + 1), causal, dropout_p=0.3)
+        check(
+            REFERENCE, *REFERENCE.inputs(q_len=40), lambda s, *_: torch.polygamma(2, s * s + 2), causal, dropout_p=0.3
+        )
 
 
 def test_a_rate_of_one_leaves_only_the_statistics(backend):

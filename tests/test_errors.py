@@ -271,12 +271,12 @@ def test_an_update_in_place_that_is_lost_warns(recwarn):
         return total if q > k else s
 
     def lost(s, b, h, q, k):
-        total = torch.zeros(())
-        total.add_(s)
-        return total * 2
+        vector = torch.ones(2) * s
+        vector[0].add_(s)
+        return vector.sum()
 
     x, options = torch.randn(1, 1, 4, 8), {"BACKEND": "REFERENCE"}
     pliant.flex_attention(x, x, x, kept, kernel_options=options)
     assert not recwarn
-    with pytest.warns(UserWarning, match=r"`total.add_\(s\)` has no effect"):
+    with pytest.warns(UserWarning, match=r"`vector\[0\].add_\(s\)` has no effect"):
         pliant.flex_attention(x, x, x, lost, kernel_options=options)

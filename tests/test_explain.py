@@ -13,6 +13,7 @@ from pliant import masks, scores
 from pliant.__main__ import main
 from pliant.attention import check_call
 from pliant.backends import hopper
+from pliant.inspection.explanation import specified
 
 SKIPPED, HIDDEN, VISIBLE, FULL = range(4)
 
@@ -51,8 +52,8 @@ def test_explain_shows_simplified_mods_and_captures():
 
 
 def test_explain_says_why_the_reference_runs(monkeypatch):
-    report = explain(8, lambda score, *_: torch.lgamma(score))
-    assert report.backend == "reference" and "lgamma" in report.declined["compiler"] and report.source is None
+    report = explain(8, lambda score, *_: torch.polygamma(2, score))
+    assert report.backend == "reference" and "polygamma" in report.declined["compiler"] and report.source is None
     monkeypatch.setenv("CXX", "no-such-compiler")
     report = explain(8)
     assert report.backend == "reference" and "no-such-compiler" in report.declined["cpu"]
@@ -60,7 +61,7 @@ def test_explain_says_why_the_reference_runs(monkeypatch):
 
 def test_the_hopper_source_needs_no_gpu():
     query = torch.zeros(1, 1, 128, 72, dtype=torch.bfloat16)
-    assert "tanh" in hopper.listing(check_call(query, query, query, scores.soft_cap(9.0)).compile()).text
+    assert "tanh" in hopper.listing(specified(check_call(query, query, query, scores.soft_cap(9.0)))[0]).text
 
 
 @pytest.fixture

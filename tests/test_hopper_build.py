@@ -1,17 +1,20 @@
 """Compiles the CUDA kernels, which needs no GPU, and reads ptxas's report."""
 
 import re
+from pathlib import Path
 
 import pytest
+import test_functions
 import test_mods
 import torch
 
 from pliant.attention import check_call
 from pliant.backends import hopper
 from pliant.backends.hopper import config, search, source
-from pliant.compiler.program import bind
-from pliant.compiler.render_c import CUDA_HEADERS, POSITION_ARGUMENTS, render_captures, render_function
-from pliant.compiler.tracer import trace
+from pliant.compiler.binding import bind
+from pliant.compiler.render.c import CUDA_HEADERS, POSITION_ARGUMENTS, render_captures, render_function
+from pliant.compiler.trace.tracer import trace
+from pliant.inspection.explanation import specified
 from pliant.runtime import cuda
 from pliant.runtime.files import read_files
 from pliant.runtime.nvrtc import Source, compile_source
@@ -47,10 +50,10 @@ def fitting(configs, operands):
 
 
 def sources(name, qk_width, v_width, dtype=torch.bfloat16, trained=(), most=1, **policies):
-    program = search._for_strips(program_of(*MODS[name]))
-    sheet = config.sheet_itemsize(program, max(qk_width, v_width))
+    program = search._for_hoisting(program_of(*MODS[name]))
+    bias = config.bias_itemsize(program, max(qk_width, v_width))
     operands = config.Operands(
-        dtype, qk_width, v_width, MODS[name][1] is not None, True, sheet_itemsize=sheet, **policies
+        dtype, qk_width, v_width, MODS[name][1] is not None, True, bias_itemsize=bias, **policies
     )
     forward = fitting(config.forward_configs(operands, program), operands)[:most]
     backward = fitting(config.backward_configs(operands, program), operands)[:most]
@@ -92,6 +95,7 @@ def test_nor_with_dropout_or_repeatable_gradients(width, policies):
 
 @pytest.mark.parametrize("width", [64, 128])
 def test_a_trained_bias_keeps_the_products_asynchronous(width):
+    """It may spill a few registers: summing by diagonals needs more than the products leave, and still pays."""
     assert "C75" not in compile_source(sources("relative_bias", width, width, trained=(0,))[1]).log
 
 
@@ -99,12 +103,12 @@ def test_a_trained_bias_keeps_the_products_asynchronous(width):
 def test_a_bias_is_staged_and_costs_a_score_no_load(name):
     for kernel in sources(name, 128, 128):
         logit = re.search(r"float logit\(.*?\n}", kernel.files["mods.h"], re.DOTALL)[0]
-        assert "strip[0]" in logit and "fetch" not in logit
+        assert "hoisted[0]" in logit and "fetch" not in logit
 
 
 def test_the_report_shows_a_kernel_that_is_short_of_registers():
     program, operands = program_of(None, causal), config.Operands(torch.bfloat16, 64, 128, True, True)
-    cramped = config.ForwardConfig(192, 128, overlaps_values=True, max_strips=0)
+    cramped = config.ForwardConfig(192, 128, overlaps_values=True, max_hoisted=0)
     assert complaints(compile_source(source.forward_source(program, operands, cramped, False)).log)
 
 
@@ -120,8 +124,8 @@ def test_some_candidate_fits_every_head_size_and_mod():
     program = program_of(lambda s, b, h, q, k: many(s, b, h, q, k) + matrix[q, k], causal)
     for qk_width in range(16, config.MAX_WIDTH + 1, 16):
         for v_width in range(16, config.MAX_WIDTH + 1, 16):
-            sheet = config.sheet_itemsize(program, max(qk_width, v_width))
-            operands = config.Operands(torch.bfloat16, qk_width, v_width, True, True, sheet_itemsize=sheet)
+            bias = config.bias_itemsize(program, max(qk_width, v_width))
+            operands = config.Operands(torch.bfloat16, qk_width, v_width, True, True, bias_itemsize=bias)
             assert fitting(config.forward_configs(operands, program), operands), operands
             assert fitting(config.backward_configs(operands, program), operands), operands
             repeatable = operands._replace(sums_queries=False)
@@ -135,15 +139,24 @@ def test_the_mask_kernels_compile(architecture):
     for kernel in (
         cuda_kernels.build_source(program, architecture),
         cuda_kernels.pack_source(architecture),
-        source.plan_source(),
+        source.tile_lists_source(),
     ):
         assert complaints(compile_source(kernel).log) == []
 
 
-@pytest.mark.parametrize("group", ["operators", "functions", "manners", "indexing"])
+LANGUAGE = {name: group for name, group in test_mods.GROUPS.items() if name != "python"}
+for dtype in torch.float32, torch.float64:
+    LANGUAGE[f"library in {dtype}"] = {
+        name: lambda s, b, h, q, k, t, f=test_functions.FUNCTIONS[name], n=arity, dtype=dtype: f(*[s.to(dtype)] * n)
+        for arity, names in test_functions.OWN_OPS.items()
+        for name in names
+    }
+
+
+@pytest.mark.parametrize("group", LANGUAGE)
 def test_the_whole_mod_language_compiles_as_cuda(group):
     tables, functions = test_mods.Tables("cpu"), []
-    for number, mod in enumerate(test_mods.GROUPS[group].values()):
+    for number, mod in enumerate(LANGUAGE[group].values()):
         program = program_of(lambda *at, mod=mod: mod(*at, tables), None)
         assert config.size_of(program) <= config.MAX_MOD_SIZE
         body = render_function("score", f"{POSITION_ARGUMENTS}, float score", program.score, program.layouts)
@@ -159,5 +172,26 @@ def test_a_mod_that_would_take_minutes_to_compile_is_declined(monkeypatch):
     monkeypatch.setattr(cuda, "card", lambda index: cuda.Card((9, 0), 132, 2**25))
     x = torch.zeros(1, 1, 8, 64, dtype=torch.bfloat16)
     waves = lambda count: lambda s, b, h, q, k: s + sum(torch.sin(s * n) for n in range(2, 2 + count))
-    assert hopper.unsupported(check_call(x, x, x, waves(3)).compile()) is None
-    assert "too long to compile" in hopper.unsupported(check_call(x, x, x, waves(30)).compile())
+    assert hopper.unsupported(specified(check_call(x, x, x, waves(3)))[0]) is None
+    assert "too long to compile" in hopper.unsupported(specified(check_call(x, x, x, waves(30)))[0])
+
+
+@pytest.mark.parametrize(("width", "height"), [(64, 128), (64, 112), (128, 64)])
+def test_blocks_that_own_heads_keep_their_products_asynchronous(width, height):
+    """Their scheduler, which runs far ahead of the consumers, spills a few of its 24 registers."""
+    program, operands = program_of(*MODS["causal"]), config.Operands(torch.bfloat16, width, width, True, True)
+    log = compile_source(source.backward_source(program, operands, config.HeadsConfig(height, 0), ())).log
+    assert "C75" not in log and max(map(int, re.findall(r"(\d+) bytes spill", log))) <= 64
+
+
+def test_the_common_headers_need_nothing_of_hopper():
+    kernel = sources("relative_bias", 64, 64, trained=(0,))[1]
+    common = sorted((Path(source.__file__).parent / "kernels/common").glob("*.cuh"))
+    text = "".join(f'#include "{name}"\n' for name in ("config.h", *(x.name for x in common if x.stem != "bias_tile")))
+    files = {name: kernel.files[name] for name in ("config.h", "mods.h")} | read_files(*CUDA_HEADERS, *common)
+    assert compile_source(Source("common.cu", files | {"common.cu": f"#define TRACKS_MAX 0\n{text}"}, "sm_80")).cubin
+
+
+def test_the_crowded_configuration_does_not_spill():
+    program, operands = program_of(*MODS["causal"]), config.Operands(torch.bfloat16, 192, 128, True, True)
+    assert complaints(compile_source(source.backward_source(program, operands, config.CROWDED, ())).log) == []

@@ -6,7 +6,7 @@ from conftest import HALF_DTYPES, NEEDS_HOPPER, Backend
 from oracle import check
 
 import pliant
-from pliant.backends.hopper import stencils
+from pliant.backends.hopper import mask_bits
 from pliant.runtime import cuda
 
 pytestmark = NEEDS_HOPPER
@@ -39,6 +39,7 @@ def assert_same_step(got, expected):
         (64, 128),
         (128, 32),
         (192, 128),
+        (144, 96),
         (64, 256),
         (256, 64),
     ],
@@ -49,7 +50,7 @@ def test_head_sizes(qk_width, v_width):
 
 
 @pytest.mark.parametrize("width", [64, 128, 256])
-def test_many_items_a_block_with_shared_stencils(width):
+def test_many_items_a_block_with_shared_mask_bits(width):
     rules = torch.rand(4, 1100, 700, device="cuda") < 0.5
     inputs = hopper.inputs(4, 48, 1100, 700, width, kv_heads=24)
     check(hopper, *inputs, mask_mod=lambda b, h, q, k: (rules[b, q, k] | (k < 128)) & (k < q) & (q // 300 != 2))
@@ -57,18 +58,18 @@ def test_many_items_a_block_with_shared_stencils(width):
 
 @pytest.mark.parametrize("is_repeatable", [False, True])
 @pytest.mark.parametrize("memory", [0.05, 1], ids=["too few", "enough"])
-def test_stencils_are_numbered_through_the_lines_as_far_as_there_is_room(monkeypatch, memory, is_repeatable):
-    monkeypatch.setattr(stencils, "stencil_budget", lambda *_: stencils.StencilBudget(0, memory))
+def test_mask_bits_are_numbered_through_the_outer_tiles_as_far_as_there_is_room(monkeypatch, memory, is_repeatable):
+    monkeypatch.setattr(mask_bits, "_budget", lambda *_: mask_bits._Budget(0, memory))
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: is_repeatable)
     ids = (torch.rand(2, 4500, device="cuda") < 0.001).cumsum(1)
     inputs = hopper.inputs(2, 3, 700, 4500, kv_heads=1)
     check(hopper, *inputs, mask_mod=lambda b, h, q, k: ids[b, 6 * q] == ids[b, k])
 
 
-@pytest.mark.parametrize("lines", [3, 5, 10])
-def test_every_line_of_every_section_is_taken(monkeypatch, lines):
+@pytest.mark.parametrize("outer_tiles", [3, 5, 10])
+def test_every_outer_tile_of_every_swizzle_is_taken(monkeypatch, outer_tiles):
     monkeypatch.setattr(cuda, "card", lambda index: cuda.Card((9, 0), 5, 2**21))
-    check(hopper, *hopper.inputs(3, 7, 128 * lines - 9, width=128), mask_mod=causal)
+    check(hopper, *hopper.inputs(3, 7, 128 * outer_tiles - 9, width=128), mask_mod=causal)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,7 @@ def test_wide_heads_train_captures():
     check(hopper, *hopper.inputs(width=256), score_mod, causal, trained=trained)
 
 
-def test_long_rows_span_words_of_the_plan():
+def test_long_rows_span_words_of_the_tile_lists():
     inputs = hopper.inputs(1, 1, 9000, width=128)
     check(hopper, *inputs, mask_mod=lambda b, h, q, k: ((q - k).abs() < 200) | (k < 10) | (q < 5))
 

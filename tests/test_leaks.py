@@ -15,7 +15,8 @@ import pliant
 
 CALLS = int(os.environ.get("PLIANT_CALLS", 1000))
 # Caches in memory keep the last 4096 calls' numbers. A run that is too short to fill them first repeats its numbers.
-WARM_UP, PERIOD = (5000, 2**20) if CALLS > 10_000 else (100, 100)
+# The interpreter's own caches take some hundreds of calls to settle.
+WARM_UP, PERIOD = (5000, 2**20) if CALLS > 10_000 else (1000, 100)
 
 
 def step(backend, inputs, number, trains=True):

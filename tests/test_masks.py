@@ -1,6 +1,7 @@
 """Built masks against dense ones and PyTorch's lists, and `BlockMask`'s behaviour."""
 
 import math
+import pickle
 
 import pytest
 import torch
@@ -255,3 +256,32 @@ def test_pytorchs_paged_attention(backend, create):
     )
     tolerance = 4 * torch.finfo(q.dtype).eps + 1e-5
     torch.testing.assert_close(paged, check(backend, q, k, v, score_mod, causal)[0], atol=tolerance, rtol=tolerance)
+
+
+EXPANDED = {
+    "indexed at once": lambda table: lambda b, h, q, k: table[b, h, q, k],
+    "step by step": lambda table: lambda b, h, q, k: table[b][h][q, k],
+    "outside the language": lambda table: lambda b, h, q, k: table[b, h, q, k] & (q.gcd(k) >= 0),
+}
+
+
+@pytest.mark.filterwarnings("ignore::pliant.errors.FallbackWarning")
+@pytest.mark.parametrize("name", EXPANDED)
+def test_an_expanded_dimension_is_not_read(usual_backend, name):
+    """diffusers builds its masks so."""
+    backend, inputs = usual_backend, usual_backend.inputs(2, 3, 40)
+    table = ((backend.randn(2, 1, 40, 40) > 0) & (backend.randn(2, 1, 1, 40) > 0)).tril().expand(2, 3, 40, 40)
+    create = lambda x, batch: pliant.create_block_mask(EXPANDED[name](x), batch, None, 40, 40, backend.device, 8)
+    check(backend, *inputs, block_mask=create(table, 2), visible=table)
+    with pytest.raises(ValueError, match="Pass H=3"):
+        pliant.flex_attention(*inputs, block_mask=create(table.contiguous(), 2))
+    with pytest.raises(ValueError, match="Pass B=2"):
+        pliant.flex_attention(*inputs, block_mask=create(table, None))
+
+
+def test_an_expanded_dimension_is_still_checked_and_survives_a_move():
+    table, x = torch.ones(1, 8, dtype=torch.bool).expand(2, 8), torch.zeros(1, 3, 8, 4)
+    mask = pliant.create_block_mask(lambda b, h, q, k: table[h, k], None, None, 8, 8, "cpu", 2)
+    with pytest.raises(ValueError, match="Pass H=3"):
+        pliant.flex_attention(x, x, x, block_mask=mask)
+    assert pickle.loads(pickle.dumps(mask)).to("meta").mask_mod.captures[0].stride() == (0, 1)

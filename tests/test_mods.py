@@ -310,11 +310,11 @@ UNTRACEABLE = {
     "cube": lambda s, b, h, q, k, t: cube(s * t.w[b, h, q, k]),
     "autograd.Function": lambda s, b, h, q, k, t: StraightThrough.apply(s * t.w[b, h, q, k]),
     "grad mode": without_grad,
-    "atan2": lambda s, b, h, q, k, t: torch.atan2(s, t.scalar + k + 2),
-    "lgamma": lambda s, b, h, q, k, t: (s * s + 1).lgamma() if q > k else s,
+    "zeta": lambda s, b, h, q, k, t: torch.special.zeta(k + 2, s * s + t.scalar + 2),
+    "polygamma": lambda s, b, h, q, k, t: (s * s + 1).polygamma(2) if q > k else s,
     "cumsum": lambda s, b, h, q, k, t: s + t.w[b, h, q].cumsum(0)[k],
     "stack": lambda s, b, h, q, k, t: torch.stack([s, -s]).logsumexp(0),
-    "round": lambda s, b, h, q, k, t: s + torch.round(s, decimals=1),
+    "nextafter": lambda s, b, h, q, k, t: s + k.half().nextafter(q.half()),
     "softplus": lambda s, b, h, q, k, t: torch.ops.aten.softplus(s),
 }
 
@@ -340,8 +340,10 @@ def test_a_mask_outside_the_language(device):
 
 def test_a_forced_back_end_does_not_fall_back(backend):
     if backend.name != "REFERENCE":
-        with pytest.raises(ValueError, match=r"cannot compile `\.lgamma`"):
-            pliant.flex_attention(*backend.inputs(), lambda s, *_: s.lgamma(), kernel_options=backend.options)
+        with pytest.raises(ValueError, match=r"cannot compile `\.polygamma`"):
+            pliant.flex_attention(*backend.inputs(), lambda s, *_: s.polygamma(2), kernel_options=backend.options)
     else:
         with pytest.warns(FallbackWarning):
-            pliant.flex_attention(*backend.inputs(q_len=3), lambda s, *_: s.lgamma(), kernel_options=backend.options)
+            pliant.flex_attention(
+                *backend.inputs(q_len=3), lambda s, *_: s.polygamma(2), kernel_options=backend.options
+            )

@@ -63,20 +63,96 @@ def test_products_of_ten_thousand(backend, q_len):
 @ROWS
 @pytest.mark.parametrize("floor", [-1e9, -1e30, torch.finfo(torch.float32).min])
 def test_padding_that_is_masked_by_a_large_number_spoils_no_other_row(backend, q_len, floor):
-    """Such a row's lse is too coarse to give its weights back, but it has no gradient."""
+    """Such a row is the mean of the values. Its lse is too coarse to give its weights back: it has no gradient."""
     q, k, v = backend.inputs(1, 2, q_len, KEYS)
     table = backend.randn(q_len, KEYS, dtype=torch.float32)
     table[3:] += floor * (1 + torch.rand(q_len - 3, 1, device=table.device) * (floor > -1e38))
     table[:3, 250:] += floor
     grad_out = backend.randn(*q.shape)
-    grad_out[:, :, 3:] = 0
     dense = lambda q, k, v, table: dense_attention(q, k, v, lambda *at: biased(*at, table))
-    tensors, seeds = [q, k, v, table], [(grad_out, None)]
-    (got,) = outputs_and_gradients(lambda *x: attend(backend, *x), tensors, seeds)
-    (exact,) = outputs_and_gradients(dense, [x.double() for x in tensors], seeds)
-    assert got[0].isfinite().all()
+    tensors, is_real = [q, k, v, table], torch.arange(q_len, device=q.device)[:, None] < 3
+    (got,) = outputs_and_gradients(lambda *x: attend(backend, *x), tensors, [(grad_out, None)])
+    (exact,) = outputs_and_gradients(dense, [x.double() for x in tensors], [(grad_out * is_real, None)])
+    mean = v.double().mean(2, keepdim=True)  # float64 would keep what is left of the products beside -1e9
+    within_the_spacing_of(100)("out", got[0], torch.where(is_real, exact[0], mean), None, q.dtype)
+    torch.testing.assert_close(got[1][:, :, 3:], table[3:, 0].expand(1, 2, -1).to(got[1].dtype), rtol=1e-6, atol=0)
     for name, ours, theirs in zip(("dq", "dk", "dv", "table"), got[2:], exact[2:], strict=True):
         within_the_spacing_of(100)(name, ours, theirs, None, q.dtype)
+
+
+@ROWS
+@pytest.mark.parametrize("floor", [-1e9, -1e30])
+def test_padding_under_a_factor(backend, q_len, floor):
+    """Whole tiles of it come before the other keys, or after them."""
+    pad = torch.zeros(2, 640, device=backend.device)
+    pad[0, :300] = pad[1, 340:] = floor
+    for dtype in dtypes(backend):
+        inputs = backend.inputs(2, 2, q_len, 640, dtype=dtype)
+        check(backend, *inputs, lambda s, b, h, q, k: (s + pad[b, k]) * 2, judge=within_the_spacing_of(100))
+
+
+@ROWS
+@pytest.mark.parametrize("scale", [1e4, 1e9, 1e30])
+def test_huge_products_pick_one_value(backend, q_len, scale):
+    for dtype in dtypes(backend):
+        q, k, v = backend.inputs(1, 2, q_len, 640, dtype=dtype)
+        exact, lse, _ = dense_attention(q.double(), k.double(), v.double(), scale=scale)
+        got = pliant.flex_attention(q, k, v, scale=scale, return_lse=True, kernel_options=backend.options)
+        within_the_spacing_of(100)("out", got[0], exact, None, dtype)
+        torch.testing.assert_close(got[1].double(), lse, rtol=1e-5, atol=0)
+
+
+def test_the_gradient_of_huge_products(backend):
+    """A CPU gives each value the gradients of the queries that pick it. A GPU gives such rows no gradient at all."""
+    q, k, v = backend.inputs(1, 2, 70, width=128)
+    seeds, inputs = [(backend.randn(*q.shape), None)], [q * 2**13, k * 2**13, v]
+    (got,) = outputs_and_gradients(lambda *x: attend(backend, *x), inputs, seeds)
+    (exact,) = outputs_and_gradients(dense_attention, [x.double() for x in inputs], seeds)
+    if backend.name in ("CPU", "REFERENCE"):
+        within_the_spacing_of(100)("dv", got[4], exact[4], None, q.dtype)
+    else:
+        assert got[4].abs().max() < 1e-6
+
+
+def peaked(backend, dtype, length, margin, place):
+    """Inputs in which each query gives the key at `place(position)` a score about `margin` above the others."""
+    q, k, v = backend.inputs(1, 2, length, dtype=torch.float32)
+    k = 8 * k / k.norm(dim=-1, keepdim=True)
+    chosen = k[:, :, place(torch.arange(length, device=q.device))]
+    return [x.to(dtype) for x in (q / 4 + margin / 8 * chosen, k, v)]
+
+
+@pytest.mark.parametrize(
+    ("margin", "place", "is_causal"),
+    [
+        (20, lambda i: 0 * i + len(i) // 2, False),
+        (12, lambda i: 0 * i, True),
+        (30, lambda i: 0 * i, True),
+        (24, lambda i: (i - 1).clamp(min=0), True),
+        (24, lambda i: i * 7 % len(i), False),
+        (60, lambda i: i // 2, True),
+    ],
+    ids=["middle", "first", "first alone", "previous", "scattered", "far above"],
+)
+def test_a_peak_anywhere_in_the_row(backend, margin, place, is_causal):
+    """Gradients are held to SDPA's error where that is larger: a fused pass starts from the rounded output."""
+    length, mask_mod = 4096 if backend.device == "cuda" else 300, pliant.masks.causal if is_causal else None
+    mask = mask_mod and pliant.create_block_mask(mask_mod, None, None, length, length, backend.device)
+    ours = lambda *x: pliant.flex_attention(*x, None, mask, return_lse=True, kernel_options=backend.options)
+    dense = lambda *x: dense_attention(*x, None, mask_mod)
+    sdpa = lambda *x: (torch.nn.functional.scaled_dot_product_attention(*x, is_causal=is_causal), x[0])
+    for dtype in [x for x in HALF_DTYPES if x in backend.dtypes]:
+        inputs, seeds = (
+            peaked(backend, dtype, length, margin, place),
+            [(backend.randn(1, 2, length, 64, dtype=dtype), None)],
+        )
+        (exact,) = outputs_and_gradients(dense, [x.double() for x in inputs], seeds)
+        got, plain, fused = (outputs_and_gradients(way, inputs, seeds)[0] for way in (ours, dense, sdpa))
+        for i, name in enumerate(("out", "lse", "dq", "dk", "dv")):
+            yardstick = max(
+                [plain[i], fused[i]] if i > 1 else [plain[i]], key=lambda x, i=i: (x - exact[i]).abs().max()
+            )
+            assert_accurate(name, got[i], exact[i], yardstick, dtype)
 
 
 @ROWS

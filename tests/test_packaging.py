@@ -58,6 +58,7 @@ def test_the_installed_package_compiles_and_trains(site):
 def test_importing_loads_only_what_stored_masks_and_programs_name():
     """These take a hundredth of a second. The compiler, Dynamo, Triton or `BlockMask` would take far more."""
     source = "import sys, torch; before = set(sys.modules); import pliant; print(*set(sys.modules) - before)"
-    needed = {"", ".errors", ".sparsity", ".sparsity.tile_map", ".torch_ops", ".torch_ops.operators"}
+    needed = {"", ".errors", ".torch_internals", ".sparsity", ".sparsity.tile_map"}
+    needed |= {".torch_ops", ".torch_ops.operators", ".torch_ops.schema"}
     loaded = {name for name in run_python(source).split() if name not in sys.stdlib_module_names}
     assert loaded == {f"pliant{name}" for name in needed}

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from oracle import check, grid
 from random_mods import SIZE, as_mod, as_score_mod, batches, floats, integers, masks, node, scores, seeded
 
-from pliant.compiler.bounds import index_ranges, ranges
+from pliant.compiler.binding import bind
 from pliant.compiler.dense import DenseMod
-from pliant.compiler.derivative import differentiate
-from pliant.compiler.exponent import exponent_of
-from pliant.compiler.graph import INDEX_NAMES, walk
-from pliant.compiler.program import bind
-from pliant.compiler.tracer import trace
+from pliant.compiler.ir.graph import INDEX_NAMES, walk
+from pliant.compiler.passes.bounds import index_ranges, ranges
+from pliant.compiler.passes.derivative import differentiate
+from pliant.compiler.passes.exponent import exponent_of
+from pliant.compiler.trace.tracer import trace
 from pliant.sparsity import torch_builder
 from pliant.sparsity.build import build_planes
 from pliant.sparsity.summaries import Geometry
@@ -136,7 +136,7 @@ def test_derivatives_agree_with_autograd_and_the_folded_exponent_with_the_score(
     torch.testing.assert_close((evaluate(derivative.score).expand(EXTENTS), total), (by_score, by_table))
 
     on_raw = mods.evaluator(CPU, INPUTS | {"score": score * 4, "scale": torch.tensor(0.25, dtype=torch.float64)})
-    logit, factor = map(on_raw, exponent_of(mods.program.score, scale_is_positive=True))
+    logit, factor = map(on_raw, exponent_of(mods.program, scale_is_positive=True))
     assert factor > 0
     torch.testing.assert_close((logit * factor / 1.4426950408889634).expand(EXTENTS), expected)
 

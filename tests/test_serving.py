@@ -1,11 +1,15 @@
 """The paged cache, packed sequences and merging."""
 
+import contextlib
 import itertools
 import math
 
 import pytest
 import torch
 from conftest import NEEDS_GPU, Backend
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from oracle import assert_accurate, dense_attention
 from torch.nn.attention.experimental._paged_attention import PagedAttention
 
@@ -24,7 +28,7 @@ def assert_matches(got, q, k, v, score_mod=None, mask_mod=masks.causal, b=0):
         score_mod and (lambda s, _, h, i, j: score_mod(s, b, h, i + start, j)),
         lambda _, h, i, j: mask_mod(b, h, i + start, j),
     )
-    exact, plain = dense_attention(q.double(), k.double(), v.double(), *mods)[0], dense_attention(q, k, v, *mods)[0]
+    exact, plain = (dense_attention(*(x.to(dtype) for x in (q, k, v)), *mods)[0] for dtype in (torch.float64, q.dtype))
     assert_accurate("out", got, exact, plain, q.dtype)
 
 
@@ -290,3 +294,95 @@ def test_merged_parts_equal_the_whole_in_value_and_gradient():
     torch.testing.assert_close(*results)
     with pytest.raises(ValueError, match="an lse for each output"):
         merge([parts[0][0]], [])
+
+
+def test_a_step_takes_sinks(usual_backend):
+    server, sinks = Server(usual_backend, 8), usual_backend.randn(HEADS)
+    server.start("a")
+    step, (q, k, v) = Step(server.cache, 1, 20), server.inputs({"a": 20}, 1, 20)
+    step.plan({"a": 20})
+    step.append(k, v)
+    exact, plain = (
+        dense_attention(*x, None, masks.causal, sinks=sinks)[0] for x in ([y.double() for y in (q, k, v)], (q, k, v))
+    )
+    assert_accurate("out", step.attend(q, step.block_mask(), sinks=sinks), exact, plain, q.dtype)
+
+
+def test_an_accepted_path_follows_its_context(usual_backend):
+    server = Server(usual_backend, 8)
+    server.start("a")
+    server.run(a=40)
+    server.fork("a", "b")
+    server.cache.truncate("a", 13, keep=torch.tensor([15, 16, 39]))
+    server.history["a"] = server.history["a"][:, :, :, [*range(13), 15, 16, 39]]
+    server.run(a=3, b=3)
+
+
+@pytest.mark.parametrize(("length", "keep"), [(-1, ()), (21, ()), (5, [4]), (5, [7, 7]), (5, [20])])
+def test_a_truncation_out_of_range_is_refused(length, keep):
+    server = Server(CPU, 8)
+    server.start("a")
+    server.run(a=20)
+    with pytest.raises(ValueError, match="has 20 tokens"):
+        server.cache.truncate("a", length, keep)
+    server.run(a=1)
+
+
+class CacheBesideLists(RuleBasedStateMachine):
+    """Each token holds a number of its own, and a list for each sequence says which. Pages often run out."""
+
+    def __init__(self):
+        super().__init__()
+        self.cache = PagedCache(7, 16, max_length=200, kv_heads=1, head_size=1, dtype=torch.float32)
+        self.lists, self.numbers = {}, itertools.count(1)
+
+    @rule(name=st.sampled_from("abc"), count=st.integers(1, 40))
+    def append(self, name, count):
+        self.cache.reserve(name)
+        self.lists.setdefault(name, [])
+        step, numbers = Step(self.cache, 1, count), list(itertools.islice(self.numbers, count))
+        with contextlib.suppress(OutOfPagesError):
+            step.plan({name: count})
+            tokens = torch.tensor(numbers).float().view(1, 1, -1, 1)
+            step.append(tokens, -tokens)
+            self.lists[name] += numbers
+
+    @rule(parent=st.sampled_from("abc"), child=st.sampled_from("abc"))
+    def fork(self, parent, child):
+        if parent in self.lists and child not in self.lists:
+            with contextlib.suppress(OutOfPagesError):
+                self.cache.fork(parent, child)
+                self.lists[child] = list(self.lists[parent])
+
+    @rule(name=st.sampled_from("abc"), length=st.integers(0, 112), gaps=st.sets(st.integers(0, 40)))
+    def truncate(self, name, length, gaps):
+        if name in self.lists:
+            tokens = self.lists[name]
+            length %= len(tokens) + 1
+            keep = sorted(length + gap for gap in gaps if length + gap < len(tokens))
+            with contextlib.suppress(OutOfPagesError):
+                self.cache.truncate(name, length, keep)
+                self.lists[name] = tokens[:length] + [tokens[position] for position in keep]
+
+    @rule(name=st.sampled_from("abc"))
+    def free(self, name):
+        if self.lists.pop(name, None) is not None:
+            self.cache.free(name)
+
+    @invariant()
+    def the_pool_holds_the_lists_and_otherwise_zeros(self):
+        expected, used = torch.zeros(8, 16), set()
+        for name, tokens in self.lists.items():
+            pages = list(self.cache._sequences[name].pages)
+            assert self.cache.length(name) == len(tokens)
+            assert self.cache._keys[0, 0, pages].flatten()[: len(tokens)].tolist() == tokens
+            expected[pages] = torch.tensor(tokens + [0] * (-len(tokens) % 16)).float().view(-1, 16)
+            used.update(pages)
+        assert self.cache.free_pages == 7 - len(used)
+        assert torch.equal(self.cache._keys.view(8, 16), expected) and torch.equal(
+            self.cache._values.view(8, 16), -expected
+        )
+
+
+test_the_cache_beside_lists = CacheBesideLists.TestCase
+test_the_cache_beside_lists.settings = settings(max_examples=40, deadline=None, derandomize=True, database=None)

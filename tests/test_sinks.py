@@ -98,7 +98,7 @@ def test_no_keys(device):
 
 
 def test_an_uncompiled_mod():
-    inputs, score_mod = REFERENCE.inputs(q_len=60), lambda s, *_: torch.atan2(s, s * s + 1)
+    inputs, score_mod = REFERENCE.inputs(q_len=60), lambda s, *_: torch.polygamma(2, s * s + 2)
     with pytest.warns(FallbackWarning):
         check(REFERENCE, *inputs, score_mod, window, sinks=REFERENCE.randn(2), use_lse=True)
 

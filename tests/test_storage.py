@@ -8,12 +8,16 @@ import pickle
 import pytest
 import torch
 from compiled import assert_same, run_python
+from conftest import ALL_DTYPES, Backend
 from oracle import check, dense_attention, grid
 from test_masks import KV_LISTS, hard_mods
+from torch.nn.attention.flex_attention import BlockMask as TorchBlockMask
 from torch.utils import _pytree as pytree
 
 import pliant
 from pliant.errors import FallbackWarning
+
+CPU = Backend("CPU", "cpu", ALL_DTYPES)
 
 
 def saved_and_loaded(mask, **options):
@@ -28,6 +32,9 @@ COPIES = {
     "pickle": lambda mask: pickle.loads(pickle.dumps(mask)),
     "torch.save": saved_and_loaded,
     "pytree": lambda mask: pytree.tree_map(torch.clone, mask),
+    "pytree methods": lambda mask: pytree.tree_map(lambda x: x.detach().to("cpu", non_blocking=False), mask).to(
+        mask.to_dense().device
+    ),
     "there and back": lambda mask: mask.to("cpu").to(mask.to_dense().device),
 }
 
@@ -103,6 +110,71 @@ def test_stored_and_flattened_masks_under_compile():
         assert_same(compiled, model, *(x.requires_grad_() for x in inputs), mask)
 
 
+def test_pytorchs_flattening_methods():
+    mask, mask_mod = documents("cpu")
+    for cls in TorchBlockMask, pliant.BlockMask:
+        twin = cls._unflatten(*mask._flatten())
+        assert type(twin) is cls
+        check(CPU, *CPU.inputs(), block_mask=twin, visible=mask_mod)
+
+
+TIMES = 1000 + torch.arange(20.0)  # bfloat16 cannot tell neighbours apart
+
+
+def recent(b, h, q, k):
+    return (TIMES[q] - TIMES[k]).abs() < 3
+
+
+class Casting(torch.nn.Module):
+    def forward(self, batch):
+        batch = pytree.tree_map_only(torch.Tensor, lambda x: x.bfloat16() if x.is_floating_point() else x, batch)
+        return pliant.flex_attention(*[batch["x"].double()] * 3, block_mask=batch["mask"])
+
+
+RUNS = {
+    "eager": lambda model, batch: model,
+    "compiled": lambda model, batch: torch.compile(model, backend="aot_eager", fullgraph=True),
+    "exported": lambda model, batch: torch.export.export(model, (batch,)).module(),
+    "strictly exported": lambda model, batch: torch.export.export(model, (batch,), strict=True).module(),
+}
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_cast_of_a_batch_does_not_reach_its_mask(run):
+    torch.compiler.reset()
+    x = torch.randn(1, 1, 20, 4).bfloat16().double()
+    batch = {"x": x, "mask": pliant.create_block_mask(recent, None, None, 20, 20, "cpu", 8)}
+    torch.testing.assert_close(RUNS[run](Casting(), batch)(batch), dense_attention(x, x, x, None, recent)[0])
+
+
+def test_a_mask_is_one_leaf():
+    mask, _ = documents("cpu")
+    (leaf,), spec = pytree.tree_flatten({"mask": mask})
+    assert isinstance(leaf, pliant.BlockMask) and not hasattr(leaf, "dtype")
+    assert pytree.tree_unflatten([leaf], spec)["mask"] is mask
+    assert pytree.tree_map_only(TorchBlockMask, lambda x: x.shape, [mask]) == [mask.shape]
+    leaf.kv_num_blocks.zero_(), leaf.full_kv_num_blocks.zero_()
+    assert not mask.to_dense().any()
+
+
+def test_stacked_masks_under_vmap():
+    mods = [lambda b, h, q, k, limit=limit: k <= limit[q] for limit in torch.randint(20, (2, 20))]
+    masks = [pliant.create_block_mask(mod, None, None, 20, 20, "cpu", 8) for mod in mods]
+    x, stacked = torch.randn(1, 1, 20, 4).double(), pytree.tree_map(lambda *xs: torch.stack(xs), *masks)
+    got = torch.vmap(lambda mask: pliant.flex_attention(x, x, x, block_mask=mask))(stacked)
+    torch.testing.assert_close(got, torch.stack([dense_attention(x, x, x, None, mod)[0] for mod in mods]))
+
+
+@pytest.mark.parametrize("strict", [False, True], ids=["non-strict", "strict"])
+def test_a_mask_is_the_output_of_an_exported_program(strict):
+    class Create(torch.nn.Module):
+        def forward(self, x):
+            return pliant.create_block_mask(pliant.noop_mask, None, None, len(x), len(x), "cpu", 2)
+
+    mask = torch.export.export(Create(), (LIMIT,), strict=strict).module()(LIMIT)
+    assert mask.full_kv_num_blocks.tolist() == [[[2, 2]]]
+
+
 def collate(batch):
     ids = torch.tensor(batch)
     return pliant.create_block_mask(lambda b, h, q, k: ids[q] // 3 == ids[k] // 3, None, None, 6, 6, "cpu", 2)
@@ -174,7 +246,7 @@ def test_version_1_names_every_op():
     names = """add sub mul neg abs div pow minimum maximum floordiv mod truncdiv fmod lt le eq ne and or xor not shl shr
     where detach floor ceil round trunc exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tan tanh sigmoid erf"""
     entries = [*INPUTS, *([name, "int64", 3] for name in names.split()), ["cast", "bool", 3]]
-    assert len(pliant.compiler.serial.parse(json.dumps(PROGRAM | {"entries": entries}))[0]) == len(entries)
+    assert len(pliant.compiler.trace.serial.parse(json.dumps(PROGRAM | {"entries": entries}))[0]) == len(entries)
 
 
 @pytest.mark.parametrize(

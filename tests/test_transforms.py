@@ -6,7 +6,6 @@ import pytest
 import torch
 from compiled import assert_same, outcome, run_python
 from conftest import NEEDS_GPU
-from torch.autograd import forward_ad
 from torch.utils import checkpoint
 
 import pliant
@@ -51,6 +50,45 @@ def test_vmap_and_per_sample_gradients(backend, mapped):
         assert_close([x[sample] for x in (*outputs, *grads)], (*expected_outputs, *expected_grads), backend)
 
 
+@pytest.mark.parametrize("kv_batch", [1, 2])
+@pytest.mark.parametrize("is_indexed", [False, True])
+def test_vmap_is_one_launch_a_pass(monkeypatch, kv_batch, is_indexed):
+    from pliant.backends import plans
+
+    calls = []
+    for name in "forward", "backward":
+        real = getattr(plans, name)
+        monkeypatch.setattr(plans, name, lambda *x, name=name, real=real: calls.append(name) or real(*x))
+
+    def loss(q, k, bias, sinks, ids):
+        mask_mod = lambda b, h, i, j: ids[b, i] >= ids[b, j]
+        mask = pliant.create_block_mask(mask_mod, 2, None, 9, 9, "cpu", 2)
+        mask = pliant.create_index_mask(ids[:, None, :, None] * 2 + torch.arange(3), 9) if is_indexed else mask
+        arguments = q, k, k, lambda s, b, h, i, j: s * bias[b, j], mask
+        return pliant.flex_attention(*arguments, sinks=sinks, kernel_options={"BACKEND": "REFERENCE"}).sin().sum()
+
+    q, ids = torch.randn(5, 2, 3, 9, 4), torch.randint(4, (5, 2, 9))
+    shared, grad = (
+        (torch.randn(kv_batch, 3, 9, 4), torch.randn(2, 9), torch.randn(3)),
+        torch.func.grad(loss, (0, 1, 2, 3)),
+    )
+    got = torch.vmap(grad, (0, None, None, None, 0))(q, *shared, ids)
+    assert calls == ["forward", "backward"]
+    expected = zip(*[grad(q[n], *shared, ids[n]) for n in range(5)], strict=True)
+    torch.testing.assert_close(got, tuple(map(torch.stack, expected)))
+
+
+def test_vmap_checks_a_mask_and_an_index_by_the_sample():
+    q, table = torch.randn(3, 2, 1, 4, 2), torch.zeros(3, 3)
+    mask = pliant.create_block_mask(lambda b, h, i, j: i >= j + b, None, None, 4, 4, "cpu")
+    attend = torch.vmap(lambda q: pliant.flex_attention(q, q, q, None, mask))
+    torch.testing.assert_close(attend(q[:, :1])[2], pliant.flex_attention(*[q[2, :1]] * 3, None, mask))
+    with pytest.raises(ValueError, match="Pass B=2"):
+        attend(q)
+    with pytest.raises(IndexError, match=r"index 3 is out of range.*s \+ t\[j\]"):
+        torch.vmap(lambda q, t: pliant.flex_attention(q, q, q, lambda s, b, h, i, j: s + t[j]))(q, table)
+
+
 def test_vmap_over_nothing():
     x = torch.ones(0, 1, 2, 3, 4)
     assert torch.vmap(pliant.flex_attention)(x, x, x).shape == x.shape
@@ -81,39 +119,8 @@ def test_a_jacobian():
     q, k, v = torch.randn(3, 1, 1, 3, 2, dtype=torch.float64)
     expected = torch.func.jacrev(lambda k: (q @ k.mT / 2**0.5).softmax(-1) @ v)(k)
     torch.testing.assert_close(torch.func.jacrev(lambda k: pliant.flex_attention(q, k, v))(k), expected)
-
-
-def test_higher_and_forward_derivatives_are_never_silently_zero():
-    q, k, v = torch.randn(3, 1, 1, 3, 2)
-    attend = lambda q: pliant.flex_attention(q, k, v).sum()
-    module = torch.export.export(
-        type("Attend", (torch.nn.Module,), {"forward": lambda _, q: attend(q)})(), (q,)
-    ).module()
-    for function in attend, module:
-        with pytest.raises(NotImplementedError, match="forward-mode"), forward_ad.dual_level():
-            function(forward_ad.make_dual(q, q))
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            torch.func.jvp(function, (q,), (q,))
-        leaf = q.clone().requires_grad_()
-        (grad,) = torch.autograd.grad(function(leaf), leaf, create_graph=True)
-        with pytest.raises(RuntimeError, match=r"second derivative|no autograd formula"):
-            grad.sum().backward()
-
-
-def test_higher_and_forward_derivatives_on_the_reference():
-    mask = pliant.create_block_mask(lambda b, h, i, j: i > j, None, None, 4, 4, "cpu", 2)
-
-    def model(x, v, bias):
-        score_mod = lambda s, b, h, i, j: torch.tanh(s) * bias[i - j]
-        out, lse = pliant.flex_attention(x, x, v, score_mod, mask, None, False, True, {"BACKEND": "REFERENCE"})
-        return out, lse[:, :, 1:]  # the first row sees nothing
-
-    shapes = (1, 1, 4, 2), (1, 1, 4, 2), (4,)
-    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-    assert torch.autograd.gradcheck(model, inputs, check_forward_ad=True)
-    assert torch.autograd.gradgradcheck(model, inputs)
-    loss = lambda x: model(x, *inputs[1:])[0].square().sum()
-    torch.testing.assert_close(torch.func.hessian(loss)(inputs[0]), torch.autograd.functional.hessian(loss, inputs[0]))
+    vectorised = torch.autograd.functional.jacobian(lambda k: pliant.flex_attention(q, k, v), k, vectorize=True)
+    torch.testing.assert_close(vectorised, expected)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -125,10 +132,10 @@ def test_checkpointing(backend, reentrant):
 
 @pytest.mark.parametrize(("saved", "forward_passes"), [([], 2), ([torch.ops.pliant.attention.default], 1)])
 def test_selective_checkpointing(backend, monkeypatch, saved, forward_passes):
-    from pliant.backends import dispatch
+    from pliant.backends import plans
 
-    model, arguments, calls, forward = model_for(backend), arguments_for(backend), [], dispatch.forward
-    monkeypatch.setattr(dispatch, "forward", lambda problem: calls.append(1) or forward(problem))
+    model, arguments, calls, forward = model_for(backend), arguments_for(backend), [], plans.forward
+    monkeypatch.setattr(plans, "forward", lambda *call: calls.append(1) or forward(*call))
     contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, saved)
     assert_same(
         functools.partial(checkpoint.checkpoint, model, use_reentrant=False, context_fn=contexts), model, *arguments

@@ -13,10 +13,9 @@ from oracle import assert_accurate, check, dense_attention, grid
 from test_masks import blocks_of, hard_mods
 
 import pliant
-from pliant.backends import dispatch
+from pliant.backends import plans
 from pliant.errors import BackendError
-from pliant.sparsity import lists
-from pliant.torch_ops import masks
+from pliant.sparsity import build, lists
 
 pytest.importorskip("triton")
 from triton_stand_ins import Interpreter, complete_the_interpreter
@@ -35,8 +34,7 @@ causal = lambda b, h, q, k: q >= k
 
 
 @pytest.fixture
-def backend(monkeypatch):
-    monkeypatch.setattr(tuner, "_chosen", {})
+def backend():
     if IS_INTERPRETED:
         with Interpreter().installed():
             yield Backend("TRITON", "cpu", (torch.float16, torch.float32))  # it cannot multiply bfloat16
@@ -102,7 +100,7 @@ def test_a_broken_list_and_a_poisoned_mask_leave_nan(backend, decoding):
     mask = pliant.BlockMask.from_kv_blocks(counts, indices, BLOCK_SIZE=40, mask_mod=lambda b, h, i, j: ids[i] <= j)
     with (
         mock.patch.object(lists, "raises_on", lambda _: False),
-        mock.patch.object(dispatch, "raises_on", lambda _: False),
+        mock.patch.object(plans, "raises_on", lambda _: False),
     ):
         for forced in backend, decoding:
             out = pliant.flex_attention(q, k, v, block_mask=mask, kernel_options=forced.options)
@@ -262,9 +260,7 @@ def test_tuning_changes_no_gradient(backend, monkeypatch, tmp_path):
     monkeypatch.setenv("PLIANT_AUTOTUNE", "1")
     monkeypatch.setattr(tuner, "_TIMED", 2)
     if IS_INTERPRETED:
-        monkeypatch.setattr(
-            tuner, "_fastest", lambda search, kernels: [search.trial(x) for x in kernels].count(None) - 1
-        )
+        monkeypatch.setattr(tuner, "_milliseconds", lambda trial, device: trial() and 1.0)
     table = backend.randn(70, dtype=torch.float32)
     check(backend, *backend.inputs(1, 1, 70), lambda s, b, h, q, k, t: s + t[k], causal, trained=[table])
     assert len(list(tmp_path.glob("*.tuned"))) == 3
@@ -323,7 +319,7 @@ def test_offsets_beyond_32_bits(backend):
 
 @pytest.mark.parametrize("name", hard_mods("cpu"))
 def test_built_masks_are_exact(backend, monkeypatch, name):
-    monkeypatch.setattr(masks, "build_planes", triton_builder.build_planes)
+    monkeypatch.setattr(build, "build_planes", triton_builder.build_planes)
     mask_mod, shape = hard_mods(backend.device)[name], (1, 1, 140, 300) if IS_INTERPRETED else (2, 2, 290, 300)
     dense = mask_mod(*grid(*shape, backend.device)).expand(shape)
     for size in [(24, 140)] if IS_INTERPRETED and name != "offset capture" else [(24, 140), (50, 7)]:

@@ -2,31 +2,42 @@
 
 # ruff: noqa: E402
 
+import hashlib
+import itertools
+
 import pytest
 import torch
 from test_masks import hard_mods
 
 import pliant
-from pliant.backends import dispatch
-from pliant.compiler.graph import PROVEN, QUERY, Node, apply, cast, named_input, where
-from pliant.compiler.ops import OPS, Typing
-from pliant.compiler.render_triton import render_function, render_module
-from pliant.torch_ops import masks
+from pliant.backends import plans
+from pliant.compiler.ir.graph import PROVEN, QUERY, Node, apply, cast, named_input, where
+from pliant.compiler.ir.ops import OPS, Typing
+from pliant.compiler.render.triton import render_function, render_module
+from pliant.sparsity import build
 
 triton = pytest.importorskip("triton")
 import triton.language as tl
-from triton_stand_ins import CHIPS, Compiler
+import triton_stand_ins
+from triton.backends.compiler import GPUTarget
+from triton_stand_ins import KIB, Compiler
 
 from pliant.backends.triton import tilings
-from pliant.runtime.triton_launcher import Functions, Options
+from pliant.runtime.triton_launcher import Chip, Functions, Options
 from pliant.sparsity import triton_builder
+
+CHIPS = triton_stand_ins.CHIPS | {
+    "sm_75": Chip("T4", GPUTarget("cuda", 75, 32), 64 * KIB, 40),
+    "sm_89": Chip("RTX 4090", GPUTarget("cuda", 89, 32), 99 * KIB, 128),
+}
+TENSOR_MEMORY_COLUMNS = 512
 
 causal = lambda b, h, q, k: q >= k
 
 
 @pytest.fixture
 def gpu(request, monkeypatch):
-    monkeypatch.setattr(dispatch, "raises_on", lambda device: False)  # no result is written, so any may look poisoned
+    monkeypatch.setattr(plans, "raises_on", lambda device: False)  # no result is written, so any may look poisoned
     with Compiler(CHIPS[request.param]).installed() as gpu:
         yield gpu
 
@@ -47,6 +58,7 @@ def assert_launched(gpu, *names):
     """They fit the chip, and the first guess at each was right, so that a user waits for no second compile."""
     assert {kernel.name for kernel in gpu.launched} == set(names)
     assert all(kernel.metadata.shared <= gpu.chip.shared_bytes for kernel in gpu.launched)
+    assert all((getattr(kernel.metadata, "tmem_size", 0) or 0) <= TENSOR_MEMORY_COLUMNS for kernel in gpu.launched)
     assert len(gpu.loaded) == len(names)
 
 
@@ -58,6 +70,44 @@ def test_training_and_decoding(gpu):
     attend((128, 128), mask_mod=causal)
     attend((128, 128), q_len=1, backward=False)
     assert_launched(gpu, *TRAINING, "list_tiles", "attend_to_split", "merge")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "width", "dtype"),
+    [("sm_86", 128, torch.bfloat16), ("sm_86", 32, torch.float32), ("gfx942", 128, torch.float16)],
+    indirect=["gpu"],
+    ids=str,
+)
+def test_the_widest_heads_that_stream(gpu, width, dtype):
+    x = torch.zeros(64, 4, 49, width, dtype=dtype, requires_grad=True)
+    pliant.flex_attention(x, x, x, kernel_options={"BACKEND": "TRITON"}).backward(x)
+    assert_launched(gpu, "attend_streaming", "streaming_gradients")
+
+
+@pytest.mark.parametrize("gpu", ["sm_75"], indirect=True)
+def test_without_tensor_cores_the_kernels_are_small(gpu):
+    """Tiles meant for tensor cores would unroll into tens of thousands of instructions, and spill."""
+    attend((128, 128), torch.float16)
+    attend((128, 128), q_len=1, backward=False)
+    assert_launched(gpu, *TRAINING, "attend_to_split", "merge")
+    for ptx in (kernel.asm["ptx"] for kernel in gpu.launched if kernel.name != "merge"):
+        assert "mma." not in ptx and 0 < ptx.count("fma.rn.f32") < 3000
+
+
+@pytest.mark.parametrize("gpu", ["sm_100"], indirect=True)
+def test_wide_heads_on_blackwell_keep_its_tensor_cores(gpu):
+    attend((256, 256))
+    assert_launched(gpu, *TRAINING)
+    assert all("tcgen05.mma" in kernel.asm["ptx"] for kernel in gpu.launched)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype"), [("sm_100", torch.bfloat16), ("sm_89", torch.float32)], indirect=["gpu"], ids=str
+)
+def test_there_is_room_for_a_bias_matrix(gpu, dtype):
+    bias = torch.zeros(8, 256, 256)
+    attend((128, 128), dtype, lambda s, b, h, q, k: s + bias[h, q, k], backward=False)
+    assert_launched(gpu, "attend")
 
 
 @pytest.mark.parametrize("gpu", ["sm_86"], indirect=True)
@@ -75,7 +125,7 @@ def test_a_trained_bucketed_bias_in_float32(gpu):
 
 
 @pytest.mark.parametrize("gpu", ["gfx942"], indirect=True)
-def test_dropout_repeatable_gradients_and_strips(gpu, monkeypatch):
+def test_dropout_repeatable_gradients_and_a_bias_by_key(gpu, monkeypatch):
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     bias = torch.zeros(256, requires_grad=True)
     attend((128, 128), score_mod=lambda s, b, h, q, k: s + bias[k], dropout_p=0.1)
@@ -142,15 +192,39 @@ def test_explain_saves_the_rendered_mods(gpu, backend):
 
 @pytest.mark.parametrize("gpu", ["gfx942"], indirect=True)
 def test_building_masks(gpu, monkeypatch):
-    monkeypatch.setattr(masks, "build_planes", triton_builder.build_planes)
+    monkeypatch.setattr(build, "build_planes", triton_builder.build_planes)
     for name in "documents", "floats":
         pliant.create_block_mask(hard_mods("cpu")[name], 2, 2, 290, 300, "cpu")
     assert [kernel.name for kernel in gpu.launched] == ["build"] * 2
 
 
+def candidates(work, chip, heft=0):
+    if work.role.streams:
+        return tilings.for_streaming(work, chip)
+    return [x for x in tilings.ranked(work, chip, heft) if tilings.fits(x, work, chip)]
+
+
 @pytest.mark.parametrize("chip", CHIPS)
 def test_every_head_size_has_a_tiling(chip):
-    for role in tilings.Role:
+    for role in (x for x in tilings.Role if not x.streams):
         for widths in (8, 8), (96, 96), (192, 128), (256, 256), (576, 512):
             work = tilings.Work(role, *widths, itemsize=2, tallest=128, grain=(128, 128))
-            assert any(tilings.fits(tiling, work, CHIPS[chip]) for tiling in tilings.ranked(work, CHIPS[chip], heft=0))
+            assert bool(candidates(work, CHIPS[chip])) == ((chip, widths) != ("sm_75", (576, 512)))
+
+
+def test_the_gradient_of_a_capture_gets_room_on_a_geforce_alone():
+    """Summing a table's diagonals takes 16 KiB beside the 96 of three stages."""
+    work = tilings.Work(tilings.Role.QUERY_GRADIENTS, 128, 128, 2, 128, (128, 128))
+    stages = lambda chip, trains: tilings.ranked(work, CHIPS[chip], 0, trains)[0].stages
+    assert [stages("sm_86", False), stages("sm_86", True), stages("sm_80", True)] == [3, 2, 3]
+
+
+def test_hopper_keeps_the_ranking_that_was_tuned_on_a_card():
+    """A new digest needs new timings."""
+    widths = (32, 32), (64, 64), (80, 80), (128, 128), (192, 128), (256, 256), (576, 512)
+    works = [
+        tilings.Work(role, *pair, itemsize, 128, (grain, grain))
+        for role, pair, itemsize, grain in itertools.product(tilings.Role, widths, (2, 4), (32, 128))
+    ]
+    lists = [[tuple(x) for x in candidates(work, CHIPS["sm_90"], heft)] for work in works for heft in (0, 80)]
+    assert hashlib.sha256(repr(lists).encode()).hexdigest()[:16] == "7297f88e1cfa0b06"

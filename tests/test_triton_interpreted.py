@@ -21,5 +21,25 @@ def test_the_kernels_under_the_interpreter():
     run_interpreted("test_triton.py")
 
 
+def test_the_element_wise_functions_under_the_interpreter():
+    run_interpreted("-k", "interpreted", "test_functions.py")
+
+
 def test_random_mods_and_calls_under_the_interpreter():
     run_interpreted("-k", "interpreted", "test_properties.py", "test_random_attention.py", PLIANT_EXAMPLES="40")
+
+
+def test_the_streaming_kernels_under_the_interpreter():
+    run_interpreted("-k", "(one_tile and not 64) or own_gradients or out_of_range or 49-False", "test_short_rows.py")
+
+
+def test_the_variations_under_the_interpreter():
+    run_interpreted(
+        "test_triton_variations.py",
+        "test_without_softmax.py::test_split_keys",
+        "test_without_softmax.py::test_a_weight_of_zero_has_a_gradient",
+        "test_index_masks.py::test_decoding_and_the_maxima",
+        "test_weights.py::test_plain",
+        "test_forward_mode.py::test_without_softmax",
+        "test_forward_mode.py::test_dual_tensors_with_any_strides",
+    )

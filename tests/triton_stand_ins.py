@@ -12,15 +12,17 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.language.extra import libdevice
 
-from pliant.backends import dispatch
+from pliant.backends import plans
 from pliant.backends import triton as backend
 from pliant.runtime import triton_launcher
 from pliant.runtime.triton_launcher import Chip, Gpu
 from pliant.runtime.tuner import DoesNotFitError
-from pliant.torch_ops import precedents
 
 EXACT_FUNCTIONS = "exp", "exp2", "expm1", "log", "log2", "log1p", "rsqrt", "pow", "fmod", "trunc", "erf"
-EXACT_FUNCTIONS += "sin", "cos", "tan", "tanh"
+EXACT_FUNCTIONS += "sin", "cos", "tan", "tanh", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"
+EXACT_FUNCTIONS += "erfc", "erfinv", "lgamma", "atan2", "hypot", "copysign", "nextafter"
+SPECIAL_FUNCTIONS = {"erfcx": "erfcx", "cyl_bessel_i0": "i0", "cyl_bessel_i1": "i1"}
+SPECIAL_FUNCTIONS |= {name: f"bessel_{name}" for name in ("j0", "j1", "y0", "y1")}
 KIB = 1024
 # The most shared memory that one block may use, from the CUDA programming guide and AMD's CDNA 3 manual.
 CHIPS = {
@@ -36,8 +38,9 @@ CHIPS = {
 @contextlib.contextmanager
 def no_plans():
     """Calls inside choose their kernels anew, and leave none behind."""
-    with mock.patch.object(dispatch, "_plans", {}), mock.patch.object(precedents, "_precedents", {}):
-        yield
+    plans.forget()
+    yield
+    plans.forget()
 
 
 class StandIn(Gpu):
@@ -47,6 +50,9 @@ class StandIn(Gpu):
 
     def stream(self):
         return 0
+
+    def resident_programs(self, kernel):
+        return self.chip.multiprocessors
 
     @contextlib.contextmanager
     def installed(self):
@@ -126,6 +132,8 @@ def complete_the_interpreter():
 
     for name in EXACT_FUNCTIONS:
         setattr(libdevice, name, through_torch(getattr(torch, name)))
+    for name, namesake in SPECIAL_FUNCTIONS.items():
+        setattr(libdevice, name, through_torch(getattr(torch.special, namesake)))
     libdevice.nearbyint = through_torch(torch.round)
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     builder, binary_op = interpreter.interpreter_builder, interpreter.interpreter_builder.binary_op

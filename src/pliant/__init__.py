@@ -12,12 +12,14 @@ from .torch_ops import operators as _operators  # noqa: F401  (exported programs
 if TYPE_CHECKING:
     from . import distributed, integrations, masks, scores, serving
     from .attention import flex_attention
-    from .create import create_block_mask, create_mask
+    from .create import create_block_mask, create_index_mask, create_mask
     from .inspection.explanation import explain
     from .inspection.plotting import plot
+    from .integrations.sdpa import scaled_dot_product_attention
     from .options import AuxOutput, AuxRequest, FlexKernelOptions
     from .sparsity.block_mask import BlockMask
     from .sparsity.combinators import and_masks, noop_mask, or_masks
+    from .weights import attention_weights
 
 __all__ = [
     "AuxOutput",
@@ -25,7 +27,9 @@ __all__ = [
     "BlockMask",
     "FlexKernelOptions",
     "and_masks",
+    "attention_weights",
     "create_block_mask",
+    "create_index_mask",
     "create_mask",
     "distributed",
     "errors",
@@ -36,11 +40,15 @@ __all__ = [
     "noop_mask",
     "or_masks",
     "plot",
+    "scaled_dot_product_attention",
     "scores",
     "serving",
 ]
 
 torch.serialization.add_safe_globals([_restore_mask])
+torch.nn.attention.register_flash_attention_impl(
+    "pliant", register_fn=lambda: importlib.import_module(".integrations.activation", __name__).Activation()
+)
 
 # Names are imported on first use: `BlockMask`'s base class alone takes half a second.
 _HOMES = {
@@ -48,9 +56,11 @@ _HOMES = {
     "options": ("AuxOutput", "AuxRequest", "FlexKernelOptions"),
     "sparsity.block_mask": ("BlockMask",),
     "sparsity.combinators": ("and_masks", "noop_mask", "or_masks"),
-    "create": ("create_block_mask", "create_mask"),
+    "create": ("create_block_mask", "create_index_mask", "create_mask"),
+    "weights": ("attention_weights",),
     "inspection.explanation": ("explain",),
     "inspection.plotting": ("plot",),
+    "integrations.sdpa": ("scaled_dot_product_attention",),
 }
 _MODULES = ("distributed", "integrations", "masks", "scores", "serving")
 
@@ -62,6 +72,10 @@ def __getattr__(name: str) -> Any:
         if name in names:
             globals()[name] = getattr(importlib.import_module(f".{home}", __name__), name)
             return globals()[name]
+    if name.startswith("_") and not name.startswith("__"):  # import lines also take `_identity` and the like
+        theirs = importlib.import_module("torch.nn.attention.flex_attention")
+        if hasattr(theirs, name):
+            return getattr(theirs, name)
     raise AttributeError(f"module 'pliant' has no attribute {name!r}")
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import importlib.metadata
 import platform
 import re
 import sys
@@ -10,8 +11,10 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from .attention import check_call
-from .backends.dispatch import candidates
+from .backends.plans import candidates
 from .errors import ToolchainError
+from .inspection import check
+from .inspection.explanation import specified
 from .runtime import cache, cuda, host, nvrtc
 
 _DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -24,10 +27,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands.add_parser("info", help="list the devices, the compilers and the usable back ends")
     cache_parser = commands.add_parser("cache", help="show or clear the kernel cache")
     cache_parser.add_argument("action", choices=["show", "clear"], nargs="?", default="show")
+    check_parser = commands.add_parser("check", help="compare results with dense attention, and time some calls")
+    check_parser.add_argument("--device", type=_present_device, help="by default the first GPU, or else the CPU")
     chosen = parser.parse_args(arguments)
     try:
-        for line in _info() if chosen.command == "info" else _cache(chosen.action):
-            print(line)
+        if chosen.command == "check":
+            _check(chosen.device)
+        else:
+            for line in _info() if chosen.command == "info" else _cache(chosen.action):
+                print(line)
     except OSError as error:
         sys.exit(f"{parser.prog}: {error}")
 
@@ -41,15 +49,60 @@ def _cache(action: str) -> Iterator[str]:
     yield f"{cache.folder()}: {'removed ' if action == 'clear' else ''}{amount}"
 
 
-def _info() -> Iterator[str]:
+def _present_device(name: str) -> torch.device:
+    devices = {str(device): device for device, _ in _devices()}
+    device = devices.get(name) or devices.get(f"{name}:0")
+    if device is None:
+        raise argparse.ArgumentTypeError(f"there is no {name!r} here, only {', '.join(devices)}")
+    return device
+
+
+def _check(device: torch.device | None) -> None:
+    """Prints the report, and exits with status 1 if anything failed."""
+    descriptions = dict(_devices())
+    device = device or next((x for x in descriptions if x.type != "cpu"), torch.device("cpu"))
+    for line in f"pliant {_version()}", *_set_up(set()), f"{device}: {descriptions[device]}{_architecture(device)}":
+        print(check.without_paths(line), flush=True)
+    failures = 0
+    for finding in check.findings(device):
+        print(finding.text, flush=True)
+        failures += finding.has_failed
+    print(f"\n{failures} FAILED." if failures else "\nAll passed.")
+    if failures:
+        sys.exit(1)
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("pliant")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _architecture(device: torch.device) -> str:
+    if device.type != "cuda":
+        return ""
+    card = torch.cuda.get_device_properties(device)
+    size = f"{card.multi_processor_count} multiprocessors, {card.total_memory / 2**30:.0f} GiB"
+    if cuda.is_nvidia(device):
+        return f", sm_{card.major}{card.minor}, {size}, CUDA {torch.version.cuda}"
+    return f", {card.gcnArchName}, {size}, ROCm {torch.version.hip}"
+
+
+def _set_up(missing: set[str]) -> Iterator[str]:
+    """Yields the versions of Python, PyTorch and the compilers. Those that are absent go into `missing`."""
     yield f"Python {platform.python_version()}, torch {torch.__version__}, {platform.system()} {platform.machine()}"
-    missing = set()
     for name, probe in {"C++": _cxx, "NVRTC": _nvrtc, "Triton": _triton}.items():
         try:
             yield f"{name}: {probe()}"
         except (ToolchainError, ImportError) as error:
             missing.add(name)
             yield f"{name}: missing: {error}"
+
+
+def _info() -> Iterator[str]:
+    missing: set[str] = set()
+    yield from _set_up(missing)
     for device, description in _devices():
         yield f"\n{device}: {description}"
         yield from (f"  {_backends(device, dtype, missing)}" for dtype in _DTYPES)
@@ -80,9 +133,9 @@ def _devices() -> Iterator[tuple[torch.device, str]]:
 
 
 def _backends(device: torch.device, dtype: torch.dtype, missing: set[str]) -> str:
-    """Those that accept an ordinary call, best first."""
+    """Returns a line with the back ends that accept an ordinary call, best first."""
     query = torch.empty((1, 1, 128, 64), dtype=dtype, device=device)
-    names = [backend.NAME for backend in candidates(check_call(query, query, query).compile(), {})]
+    names = [backend.NAME for backend in candidates(specified(check_call(query, query, query))[0], {})]
     usable = [name for name in names if _COMPILERS.get(name) not in missing]
     return f"{str(dtype).removeprefix('torch.'):10}{', '.join(usable)}"
 

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Callable
 
 __all__ = ["BackendError", "FallbackWarning", "LengthMismatchError", "ModError"]
 
@@ -38,6 +39,13 @@ def warn_once(message: str) -> None:
         _already_said.add(message)
 
 
-def debugging() -> bool:
-    """Whether accelerator calls should wait for their result, and raise where they would leave NaN."""
-    return os.environ.get("PLIANT_DEBUG", "0") not in ("", "0")
+def switch(variable: str) -> Callable[[], bool]:
+    """Returns a function that tells whether an environment variable is on.
+
+    Every call of attention asks, and `os.environ.get` takes microseconds to find that a variable is not set.
+    """
+    values, key = vars(os.environ)["_data"], os.environ.encodekey(variable)
+    return lambda: key in values and os.environ[variable] not in ("", "0")
+
+
+debugging = switch("PLIANT_DEBUG")  # whether accelerator calls wait for their result, and raise in place of a NaN

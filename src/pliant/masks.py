@@ -95,7 +95,10 @@ def tree(parents: Tensor, context: int = 0) -> MaskMod:
 
 
 def _subtrees(parents: list[int], context: int) -> tuple[list[int], list[int]]:
-    """Where each key's subtree begins and ends in depth-first order. A token of the context spans the whole tree."""
+    """Returns where each key's subtree begins and ends in depth-first order.
+
+    A token of the context spans the whole tree.
+    """
     if not all(isinstance(parent, int) and -1 <= parent < node for node, parent in enumerate(parents)):
         raise ValueError(f"parents must be a vector of integers, each -1 or an earlier node; got {parents}")
     sizes = [1] * (len(parents) + 1)  # the last entry, which -1 indexes, is for the parent of the roots

@@ -22,7 +22,7 @@ class AuxOutput(NamedTuple):
 
 
 def as_requested(outputs: Sequence[Any], dtype: torch.dtype, return_lse: bool, return_aux: AuxRequest | None) -> Any:
-    """From the output, lse and maxima of a call whose query had `dtype`, to what it returns."""
+    """Returns what the caller asked for, from the output, lse and maxima of a call whose query had `dtype`."""
     out, lse, max_scores = outputs
     if dtype.itemsize == 1:
         out = out.to(dtype)

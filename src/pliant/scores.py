@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .sparsity.combinators import ScoreMod
 
-__all__ = ["alibi", "relative_bias", "soft_cap"]
+__all__ = ["alibi", "relative_bias", "retention", "sigmoid", "soft_cap"]
 
 
 def alibi(heads: int) -> ScoreMod:
@@ -40,3 +40,13 @@ def relative_bias(table: Tensor) -> ScoreMod:
         raise ValueError(f"table must have the shape [H, 2 * reach + 1], got {tuple(table.shape)}")
     reach = table.shape[1] // 2
     return lambda score, b, h, q_idx, kv_idx: score + table[h, (q_idx - kv_idx).clamp(-reach, reach) + reach]
+
+
+def sigmoid(bias: float) -> ScoreMod:
+    """For `softmax=False`: each key weighs `sigmoid(score + bias)`. The usual bias is `-log(length)`."""
+    return lambda score, b, h, q_idx, kv_idx: torch.sigmoid(score + bias)
+
+
+def retention(decays: Tensor) -> ScoreMod:
+    """For `softmax=False`: a key weighs its score times `decays[h] ** distance`. The decays `[H]` may be trained."""
+    return lambda score, b, h, q_idx, kv_idx: score * torch.exp2(torch.log2(decays[h]) * (q_idx - kv_idx).abs())

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 
-from .backends.dispatch import BACKEND_NAMES
-from .backends.problem import score_type
+from .backends.plans import BACKEND_NAMES
+from .backends.spec import score_type
+from .compiler.limits import check_extents
 from .errors import LengthMismatchError
-from .sparsity.lists import check_is_mask
-from .torch_ops.request import check_local
+from .sparsity.lists import Blocks, blocks_of, check_is_mask, is_indexed
+from .torch_ops.dispatch import check_local, is_dtensor
 
 _WHOLE_MATRIX = 2**30  # the block size by which PyTorch marks a mask that fits any lengths
 
@@ -22,27 +23,34 @@ def check_types(query: Any, key: Any, value: Any, score_mod: Any) -> None:
         for x in query, key, value:
             if not isinstance(x, Tensor):
                 raise TypeError(f"query, key and value must be tensors, got {type(x).__name__}")
-        check_local((query, key, value))
+        if not (is_dtensor(query) and is_dtensor(key) and is_dtensor(value)):
+            check_local((query, key, value))
     if query.is_nested or key.is_nested or value.is_nested:
         raise NotImplementedError("nested tensors are not supported: pack them into one row, with a document mask")
     if score_mod is not None and not callable(score_mod):
         raise TypeError(f"score_mod must be a function, got {type(score_mod).__name__}. Pass a mask as `block_mask=`.")
 
 
-def check_shapes(q: Size, k: Size, v: Size, enable_gqa: bool) -> None:
+def check_shapes(q: Size, k: Size, v: Size, enable_gqa: bool, mask: Any = None) -> None:
+    if is_compiling := torch.compiler.is_compiling():
+        from .torch_ops.unbacked import assume_sizes_agree
+
+        assume_sizes_agree(q, k, v, mask)
     if not len(q) == len(k) == len(v) == 4:
         cause = "query, key and value must have 4 dimensions, [batch, heads, length, head size]"
     elif k[0] != v[0] or k[1] != v[1] or k[2] != v[2]:
         cause = "key and value must have the same batch size, number of heads and length"
     elif q[3] != k[3]:
         cause = "query and key must have the same embedding dimension"
-    elif k[0] != q[0] and k[0] != 1:
+    elif (k[0] != q[0]) & (k[0] != 1):  # `and` would branch on an unbacked size
         cause = "key and value must have the query's batch size, or 1"
     elif q[1] != k[1] and not enable_gqa:
         cause = "query and key must have the same number of heads, unless enable_gqa=True"
     elif q[1] != k[1] and (not k[1] or q[1] % k[1]):
         cause = "the number of query heads must be a multiple of the number of key heads"
     else:
+        if not is_compiling:  # where a limit would become a guard on a symbolic size
+            check_extents((q[0], q[1], q[2], k[2]))
         return
     raise ValueError(f"{cause}; got query {tuple(q)}, key {tuple(k)} and value {tuple(v)}")
 
@@ -79,12 +87,18 @@ def _autocast(x: Tensor, target: torch.dtype) -> Tensor:
     return x if x.dtype in (target, torch.float64) or not x.is_floating_point() else x.to(target)
 
 
-def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The back end's name, and the hints that could mean something: whole numbers and bools."""
-    backend = given.get("BACKEND", "AUTO")
+def checked_options(given: Mapping[str, Any]) -> tuple[str, bool | None]:
+    """Returns the back end's name, and whether to tune if the options say. The other options have no effect."""
+    backend, autotune = given.get("BACKEND", "AUTO"), given.get("AUTOTUNE")
     if backend not in BACKEND_NAMES:
         raise ValueError(f"Invalid BACKEND value {backend!r}: choose one of {BACKEND_NAMES}")
-    return {name: x for name, x in given.items() if name == "BACKEND" or isinstance(x, int)}
+    return backend, bool(autotune) if isinstance(autotune, int) else None
+
+
+def checked_aux(return_aux: Any, return_lse: bool) -> tuple[bool, bool]:
+    if return_lse:
+        raise ValueError("Cannot specify both return_lse and return_aux: use return_aux=AuxRequest(lse=True) alone")
+    return bool(return_aux.lse), bool(return_aux.max_scores)
 
 
 def checked_scale(scale: Any) -> float:
@@ -102,11 +116,12 @@ def checked_rate(dropout_p: Any) -> float:
 
 
 def checked_sinks(sinks: Any, query: Tensor) -> Tensor:
-    """In the type of the scores."""
+    """Returns them in the type of the scores."""
     if not isinstance(sinks, Tensor) or not sinks.is_floating_point():
         found = sinks.dtype if isinstance(sinks, Tensor) else type(sinks).__name__
         raise TypeError(f"sinks must be a floating-point tensor, got {found}")
-    check_local((sinks,))
+    if is_dtensor(sinks) and not is_dtensor(query):
+        check_local((sinks,))
     if sinks.shape != (query.shape[1],):
         raise ValueError(f"sinks must have one logit a query head, shape ({query.shape[1]},); got {tuple(sinks.shape)}")
     if sinks.device != query.device:
@@ -114,16 +129,64 @@ def checked_sinks(sinks: Any, query: Tensor) -> Tensor:
     return sinks.to(score_type(query.dtype))
 
 
-def check_mask(mask: Any, q: Size, k: Size) -> None:
+def check_needs_no_softmax(wants_lse: bool, wants_max: bool, sinks: Tensor | None) -> None:
+    if wants_lse or wants_max:
+        raise ValueError("softmax=False has no lse and no max_scores: they are statistics of the softmax")
+    if sinks is not None:
+        raise ValueError("softmax=False takes no sinks: a sink acts only through the softmax's denominator")
+
+
+def check_kind_of_weights(per: Any, is_indexed: bool) -> None:
+    if per not in ("pair", "key", "index"):
+        raise ValueError(f'per must be "pair", "key" or "index", got {per!r}')
+    if per == "index" and not is_indexed:
+        raise ValueError('per="index" needs a block_mask from create_index_mask')
+
+
+def checked_lse(lse: Any, query: Tensor) -> Tensor:
+    """Returns it in the type of the scores."""
+    if not isinstance(lse, Tensor) or not lse.is_floating_point():
+        raise TypeError(f"lse must be a floating-point tensor, got {getattr(lse, 'dtype', type(lse).__name__)}")
+    if lse.shape != query.shape[:3] or lse.device != query.device:
+        raise ValueError(
+            f"lse must be {tuple(query.shape[:3])} on {query.device}, as flex_attention returns it; got "
+            f"{tuple(lse.shape)} on {lse.device}"
+        )
+    return lse.to(score_type(query.dtype))
+
+
+def checked_mask(mask: Any, q: Size, k: Size, device: torch.device) -> Blocks:
     check_is_mask(mask)
     shape = batch, heads, q_len, kv_len = (1, 1, *mask.shape)[-4:]
-    if (q_len != q[2] or kv_len != k[2]) and (q_len, kv_len, *mask.BLOCK_SIZE) != (1, 1, _WHOLE_MATRIX, _WHOLE_MATRIX):
+    if is_indexed(mask):
+        _check_indices_fit(shape, q, k)
+    elif (q_len != q[2] or kv_len != k[2]) and (q_len, kv_len, *mask.BLOCK_SIZE) != (
+        1,
+        1,
+        _WHOLE_MATRIX,
+        _WHOLE_MATRIX,
+    ):
         raise LengthMismatchError(
             f"block_mask was created for other lengths: {_shapes(shape, q, k)}. Create a mask for these lengths, or "
             "crop a larger one with `._adjust(q_len, kv_len)`."
         )
-    if (batch != 1 and batch != q[0]) or (heads != 1 and heads != q[1]):
+    elif (batch != 1) & (batch != q[0]) or (heads != 1) & (heads != q[1]):
         raise ValueError(f"block_mask must have the query's batch size and heads, or 1: {_shapes(shape, q, k)}")
+    blocks = blocks_of(mask, (q[2], k[2]))
+    if blocks.tensors[0].device != device:
+        raise RuntimeError(f"block_mask must be on the query's device, {device}, and is on {blocks.tensors[0].device}")
+    return blocks
+
+
+def _check_indices_fit(mask: tuple[int, ...], q: Size, k: Size) -> None:
+    batch, heads, q_len, kv_len = mask
+    if q_len != q[2] or kv_len != k[2]:
+        raise LengthMismatchError(f"the index mask was created for other lengths: {_shapes(mask, q, k)}")
+    if (batch != 1) & (batch != q[0]) or (heads != 1) & (heads != q[1]) & (heads != k[1]):
+        raise ValueError(
+            "an index mask's indices must have the query's batch size or 1, and the query's heads, the key's or 1: "
+            + _shapes(mask, q, k)
+        )
 
 
 def _shapes(mask: tuple[int, ...], q: Size, k: Size) -> str:

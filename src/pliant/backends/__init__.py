@@ -1,1 +1,1 @@
-"""The implementations of attention, behind one protocol (`problem.Backend`), and the choice among them (`dispatch`)."""
+"""The implementations of attention, behind one protocol (`spec.Backend`), and the choice among them (`plans`)."""

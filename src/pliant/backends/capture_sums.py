@@ -12,12 +12,10 @@ bits below its largest term and leaves room for 2**32 terms.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-
-Result = TypeVar("Result")
 
 FIXED_POINT = 127 + 30
 _NOT_FINITE = 255  # as a float32's exponent
@@ -30,17 +28,17 @@ def new_buffers(captures: Sequence[Tensor], is_repeatable: bool) -> list[Tensor]
 
 
 def summed(
-    captures: Sequence[Tensor], is_repeatable: bool, launch: Callable[[list[Tensor]], Result]
-) -> tuple[Result, tuple[Tensor, ...]]:
-    """What `launch(buffers)` returns, and the captures' gradients. For repeatable bits, its terms must repeat too."""
+    captures: Sequence[Tensor], is_repeatable: bool, launch: Callable[[list[Tensor]], Any]
+) -> tuple[Tensor, ...]:
+    """Returns the gradients that `launch(buffers)` adds up. For repeatable bits, its terms must repeat too."""
     buffers = new_buffers(captures, is_repeatable)
     if is_repeatable and buffers:
         launch(buffers)
         for pairs in buffers:
             pairs[..., 1].zero_()
-    result = launch(buffers)
+    launch(buffers)
     totals = map(_as_floats, buffers) if is_repeatable else buffers
-    return result, tuple([total.to(x.dtype) for total, x in zip(totals, captures, strict=True)])
+    return tuple([total.to(x.dtype) for total, x in zip(totals, captures, strict=True)])
 
 
 def _as_floats(pairs: Tensor) -> Tensor:

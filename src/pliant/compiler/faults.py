@@ -1,4 +1,4 @@
-"""Explains poison: which index or divisor of which line failed."""
+"""Finds the out-of-range index or zero divisor behind a poisoned value, and reports the user's line."""
 
 import bisect
 from collections.abc import Mapping
@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from .graph import INDEX_NAMES, const
-from .lower import Check, Lowered, lower
-from .render_torch import Evaluator
-from .tape import NUMBER_TYPES, Trace
+from .ir.evaluator import Evaluator
+from .ir.graph import INDEX_NAMES, const
+from .passes.lower import Check, Lowered, lower
+from .trace.tape import NUMBER_TYPES, Trace
 
 
 def raise_if_poisoned(trace: Trace, inputs: Mapping[str, Tensor], masked: Tensor, scored: Tensor) -> None:
@@ -26,7 +26,7 @@ def raise_if_poisoned(trace: Trace, inputs: Mapping[str, Tensor], masked: Tensor
 
     lowered = lower(trace.entries, numbers)
     if failures(lowered).any():
-        # No check is tried alone: in `a[i] & b[j]`, the stand-in for either load could excuse the other.
+        # Bisects over prefixes: in `a[i] & b[j]`, either clamped load could be False and hide the other's failure.
         culprit = bisect.bisect_left(range(len(lowered.checks)), True, key=lambda x: bool(failures_up_to(x).any()))
         check = lowered.checks[culprit]
         indices = map(inputs.get, INDEX_NAMES)

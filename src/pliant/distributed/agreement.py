@@ -13,9 +13,9 @@ Facts = dict[str, Any]  # each is compared by its `repr`
 
 @contextlib.contextmanager
 def together(group: dist.ProcessGroup, device: torch.device | None) -> Iterator[Facts]:
-    """Raises on every rank if the block raises on any, or if the facts that it notes differ between ranks.
+    """Raises on every rank if the block raises on any, or if the facts that it records differ between ranks.
 
-    With a `device` that the group works on, ranks that agree exchange only a digest.
+    Given a `device` for collectives, ranks that agree exchange only a hash.
     """
     facts: Facts = {}
     try:
@@ -34,12 +34,18 @@ def together(group: dist.ProcessGroup, device: torch.device | None) -> Iterator[
                 raise ValueError(f"ranks disagree on {name}: {first} on rank 0, and {other} on rank {rank}")
 
 
+def on_device(device: torch.device | None) -> contextlib.AbstractContextManager[Any]:
+    """Makes a GPU the current device, which is where NCCL gathers objects."""
+    return torch.cuda.device(device) if device is not None and device.type == "cuda" else contextlib.nullcontext()
+
+
 def _reports(report: Facts | str, group: dist.ProcessGroup, device: torch.device | None) -> list[Any]:
-    """Every rank's report, unless they are known to be the same."""
+    """Returns every rank's report, or none if they are all equal."""
     if device is not None and _is_unanimous(repr(report), group, device):
         return []
     reports: list[Any] = [None] * group.size()
-    dist.all_gather_object(reports, report, group)
+    with on_device(device):
+        dist.all_gather_object(reports, report, group)
     return reports
 
 

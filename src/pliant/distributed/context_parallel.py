@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -14,17 +15,18 @@ from ..attention import check_call
 from ..errors import LengthMismatchError
 from ..options import AuxRequest, FlexKernelOptions, as_requested
 from ..sparsity.combinators import ScoreMod
-from ..torch_ops.call import Call
-from ..torch_ops.request import check_local
-from .agreement import Facts, together
-from .global_mask import checksum, tiles_of
+from ..torch_ops.dispatch import check_local
+from ..torch_ops.masks import read_mask
+from ..torch_ops.tracing import Call
+from .agreement import Facts, on_device, together
+from .assignment import assign
+from .global_mask import check_lists, checksum
 from .passes import Attention
-from .plan import make_plan
-from .share import share_of
+from .shard import shard_of
 
 
 class ContextParallel:
-    """Deals a sequence to the ranks of a group so that the work of one mask is even, and attends across them.
+    """Shards a sequence over a group's ranks so that one mask's work is balanced, and attends across them.
 
     Make one for each mask, and use it in every layer. All the ranks make it, and call `flex_attention` and `unshard`,
     together. If one of them fails there, or they disagree, all of them raise.
@@ -36,11 +38,14 @@ class ContextParallel:
 
     def __init__(self, block_mask: BlockMask, group: dist.ProcessGroup | DeviceMesh | None = None) -> None:
         self._group = _process_group(group)
-        with together(self._group, None) as facts, torch.inference_mode(False):  # it may be kept for training
-            tiles, unbuilt = tiles_of(block_mask)
+        # One that is made in inference mode may be kept for training.
+        with contextlib.ExitStack() as outer, together(self._group, None) as facts, torch.inference_mode(False):
+            tiles, unbuilt = read_mask(block_mask)
+            outer.enter_context(on_device(tiles.planes.device))
+            check_lists(tiles)
             self._shape, self._mask_mod = (1, 1, *block_mask.shape)[-4:], block_mask.mask_mod
             self._lengths, self._device = tiles.lengths, tiles.planes.device
-            self._share = share_of(make_plan(tiles, self._group.size()), self._group.rank(), tiles, unbuilt)
+            self._shard = shard_of(assign(tiles, self._group.size()), self._group.rank(), tiles, unbuilt)
             self._facts = {
                 "the mask's shape": self._shape,
                 "the mask's block size": tiles.block_size,
@@ -49,7 +54,7 @@ class ContextParallel:
             facts.update(self._facts)
 
     def shard(self, whole: Tensor, dim: int) -> Tensor:
-        """This rank's tokens of a tensor that has the queries' or the keys' length along `dim`, in ascending order.
+        """Returns this rank's tokens along `dim`, in ascending order. `dim` has the queries' or the keys' length.
 
         The shard of `torch.arange(length)` is their global positions.
         """
@@ -58,13 +63,13 @@ class ContextParallel:
                 f"dimension {dim} of shape {tuple(whole.shape)} is not one of the mask's lengths, {self._lengths}"
             )
         is_query = whole.shape[dim] == self._lengths[0]
-        positions = self._share.query_positions if is_query else self._share.key_positions
+        positions = self._shard.query_positions if is_query else self._shard.key_positions
         return whole.index_select(dim, positions.to(whole.device))
 
     @torch.compiler.disable
     def unshard(self, local: Tensor, dim: int) -> Tensor:
-        """The whole tensor on every rank, from each rank's queries along `dim`. It is differentiable."""
-        positions = self._share.query_positions
+        """All-gathers the ranks' queries along `dim` into the whole tensor. It is differentiable."""
+        positions = self._shard.query_positions
         with together(self._group, self._device) as facts:
             self._check_local("the tensor", local, dim, positions)
             shape = list(local.shape)
@@ -87,31 +92,36 @@ class ContextParallel:
         return_aux: AuxRequest | None = None,
         dropout_p: float = 0.0,
         sinks: Tensor | None = None,
+        softmax: bool = True,
     ) -> Any:
-        """`pliant.flex_attention` under the mask, from this rank's shards to its shard of the result.
+        """Runs `pliant.flex_attention` on this rank's shards, and returns its shard of the result.
 
         Mods see global positions. A capture gets the gradient that comes through this rank's queries, and so do the
         sinks, so they are reduced across ranks like any other parameter. Every rank must run the backward pass, if one
-        does. Ranks drop independently, even if their generators are in one state.
+        does. Dropout is independent across ranks, even if they share a seed.
         """
-        wants_max = return_aux is not None and bool(return_aux.max_scores)
         with together(self._group, self._device) as facts:
-            call = check_call(query, key, value, score_mod, None, scale, enable_gqa, kernel_options, dropout_p, sinks)
-            attention = Attention(self._checked(call), self._lengths, self._share, self._group, wants_max)
+            arguments = query, key, value, score_mod, None, scale, enable_gqa, False, kernel_options
+            call = check_call(*arguments, return_aux, dropout_p, sinks, softmax)
+            attention = Attention(self._checked(call), self._lengths, self._shard, self._group)
             facts.update(self._facts | _facts_of(attention))
         with together(self._group, self._device):
             outputs = attention.run()
         return as_requested(outputs, query.dtype, False, return_aux)
 
     def _checked(self, call: Call) -> Call:
-        self._check_local("query", call.query, 2, self._share.query_positions)
-        self._check_local("key", call.key, 2, self._share.key_positions)
+        self._check_local("query", call.query, 2, self._shard.query_positions)
+        self._check_local("key", call.key, 2, self._shard.key_positions)
         if any(size not in (1, full) for size, full in zip(self._shape[:2], call.query.shape[:2], strict=True)):
             raise ValueError(
                 f"block_mask must have the query's batch size and heads, or 1: it has shape {self._shape}, and the "
                 f"query {tuple(call.query.shape)}"
             )
-        return call._replace(mask_mod=self._mask_mod)
+        blocks = self._shard.stages[0].blocks
+        settings = call.settings._replace(
+            wants_lse=True, block_size=blocks.block_size, unbuilt=blocks.unbuilt, has_all_keys=False
+        )
+        return call._replace(mask_mod=self._mask_mod, settings=settings)
 
     def _check_local(self, name: str, x: Tensor, dim: int, positions: Tensor) -> None:
         check_local([x])
@@ -125,15 +135,18 @@ class ContextParallel:
 
 
 class _SumOverRanks(torch.autograd.Function):
+    """A differentiable all-reduce. It works in place, since a rank that failed to allocate would not join it."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group, total = group, x.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=group)
-        return total
+        ctx.group = group
+        ctx.mark_dirty(x)
+        dist.all_reduce(x, group=group)
+        return x
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _SumOverRanks.apply(grad, ctx.group), None
+        return _SumOverRanks.apply(grad.clone(memory_format=torch.contiguous_format), ctx.group), None
 
 
 def _process_group(group: Any) -> dist.ProcessGroup:
@@ -150,7 +163,7 @@ def _process_group(group: Any) -> dist.ProcessGroup:
 
 
 def _facts_of(attention: Attention) -> Facts:
-    """All that decides which collectives a rank joins, and their sizes."""
+    """Returns what decides a rank's collectives and their sizes."""
     query, key, value = tensors = attention.call[:3]
     but_length = lambda x: (*x.shape[:2], x.shape[3])
     trained = [x.requires_grad and torch.is_grad_enabled() for x in (*tensors, *attention.captures)]
@@ -159,6 +172,7 @@ def _facts_of(attention: Attention) -> Facts:
         "the key's batch size, heads and head size": but_length(key),
         "the value's batch size, heads and head size": but_length(value),
         "the dtype": query.dtype,
-        "whether the mods can be compiled": attention.request is not None,
+        "softmax": attention.call.settings.softmax,
+        "whether the mods can be compiled": attention.inputs is not None,
         "whether query, key, value and any capture need a gradient": (*trained[:3], any(trained[3:])),
     }

@@ -1,30 +1,30 @@
-"""Deals a sequence's blocks to ranks, so that each has as many blocks as the others, and as much work.
+"""Assigns a sequence's blocks to ranks, so that all have equal numbers of blocks and equal work.
 
-Neighbouring queries mostly see the same keys, so every cut in a rank's share costs transfers. Ranks therefore start
-with one contiguous share each and trade runs of blocks, the longest first, only until the work is even.
+Neighbouring queries mostly see the same keys, so every cut in a rank's shard costs transfers. Ranks therefore start
+with one contiguous shard each and swap runs of blocks, the longest first, until the work is balanced.
 """
 
 import torch
 from torch import Tensor
 
-_TOLERANCE = 1.02  # the busiest rank's work over the mean, at which trading stops
-_MOST_RUNS = 128  # in one share. It bounds the time spent on a mask that no trade can balance
+_TOLERANCE = 1.02  # the busiest rank's work over the mean, at which swapping stops
+_MOST_RUNS = 128  # in one shard. It bounds the time spent on a mask that no swap can balance
 
 
 def in_order(blocks: int, ranks: int) -> Tensor:
-    """The owner of each block, in contiguous shares. The last block goes to the last rank."""
+    """Returns each block's rank, in contiguous shards. The last rank has the last block."""
     return (torch.arange(1, blocks + 1) * ranks - 1) // max(blocks, 1)
 
 
 def by_work(work: Tensor, ranks: int) -> Tensor:
-    """The owner of each block, given each block's work. The last block goes to the last rank."""
-    owners, share = in_order(len(work), ranks), len(work) // ranks
+    """Returns each block's rank, given each block's work. The last rank has the last block."""
+    owners, shard = in_order(len(work), ranks), len(work) // ranks
     loads = work.new_zeros(ranks).index_add_(0, owners, work)
     everyone = torch.arange(ranks)
-    held = torch.searchsorted(owners, everyone)[:, None] + torch.arange(share)  # a rank's odd block is never traded
-    length = share // 2
-    while length and share // length <= _MOST_RUNS:
-        _trade(held[:, : share - share % length].unflatten(1, (-1, length)), work, loads)
+    held = torch.searchsorted(owners, everyone)[:, None] + torch.arange(shard)  # an extra block is never swapped
+    length = shard // 2
+    while length and shard // length <= _MOST_RUNS:
+        _trade(held[:, : shard - shard % length].unflatten(1, (-1, length)), work, loads)
         length //= 2
     owners[held] = everyone[:, None]
     return (owners - owners[-1:] - 1) % ranks

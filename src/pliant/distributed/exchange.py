@@ -1,6 +1,6 @@
-"""Moves keys and values to the ranks that need them, and their gradients back, each while another stage computes.
+"""Sends keys and values to the ranks that need them, and their gradients back, overlapped with computation.
 
-They travel side by side as rows `[tokens, B, Hkv, D + Dv]`, so that what one rank sends to another is contiguous.
+They are packed into rows `[tokens, B, Hkv, D + Dv]`, so that what one rank sends to another is contiguous.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,18 +10,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..backends.problem import score_type
+from ..backends.spec import score_type
 
 
-class Route(NamedTuple):
-    """One stage's transfer, as one rank sees it. Counts are of tokens, by rank, and include what it keeps."""
+class Transfer(NamedTuple):
+    """One rank's part in a stage's all-to-all. Counts are tokens for each rank, itself included."""
 
-    sent: Tensor  # which of its rows, for one rank after another
+    sent: Tensor  # the indices of its rows, ordered by receiver
     sent_counts: list[int]
     received_counts: list[int]
 
 
-class _Transfer(NamedTuple):
+class _InFlight(NamedTuple):
     rows: Tensor
     work: Any
 
@@ -39,45 +39,68 @@ def from_rows(rows: Tensor, width: int) -> tuple[Tensor, Tensor]:
     return both[..., :width], both[..., width:]
 
 
-def fetch(rows: Tensor, routes: Sequence[Route], group: dist.ProcessGroup) -> Iterator[Tensor]:
-    """The rows of each stage. Every rank must take them all."""
-    return _one_ahead(_start(rows[x.sent], x.sent_counts, x.received_counts, group) for x in routes)
+def fetch(
+    rows: Tensor, transfers: Sequence[Transfer], group: dist.ProcessGroup, keep_all: bool = False
+) -> Iterator[Tensor]:
+    """Allocates the buffers, and returns an iterator over each stage's rows, which every rank must exhaust.
+
+    Iterating allocates nothing, so a rank that is out of memory still serves the others. Unless `keep_all`, a stage's
+    rows are overwritten once the next stage is asked for.
+    """
+    sent = _buffers(rows, [len(x.sent) for x in transfers], 2)
+    received = _buffers(rows, [sum(x.received_counts) for x in transfers], len(transfers) if keep_all else 2)
+    return _one_ahead(
+        _start(torch.index_select(rows, 0, x.sent, out=source), target, x.sent_counts, x.received_counts, group)
+        for x, source, target in zip(transfers, sent, received, strict=True)
+    )
 
 
-def give_back(grads: Iterator[Tensor], like: Tensor, routes: Sequence[Route], group: dist.ProcessGroup) -> Tensor:
-    """The adjoint of `fetch`: the gradient of the rank's own rows, from that of each stage's."""
+def give_back(grads: Iterator[Tensor], like: Tensor, transfers: Sequence[Transfer], group: dist.ProcessGroup) -> Tensor:
+    """Returns the gradient of the rank's own rows, given that of each stage's. It is the adjoint of `fetch`."""
     total = torch.zeros_like(like, dtype=score_type(like.dtype))
-    returned = _one_ahead(_start(next(grads), x.received_counts, x.sent_counts, group) for x in routes)
-    for route in routes:
-        total.index_add_(0, route.sent, next(returned).to(total.dtype))
+    returned = _one_ahead(
+        _start(next(grads), like.new_empty(len(x.sent), *like.shape[1:]), x.received_counts, x.sent_counts, group)
+        for x in transfers
+    )
+    for transfer in transfers:
+        total.index_add_(0, transfer.sent, next(returned).to(total.dtype))
     return total.to(like.dtype)
 
 
-def _start(rows: Tensor, sent_counts: list[int], received_counts: list[int], group: dist.ProcessGroup) -> _Transfer:
-    received = rows.new_empty(sum(received_counts), *rows.shape[1:])
-    work = dist.all_to_all_single(received, rows.contiguous(), received_counts, sent_counts, group, async_op=True)
-    return _Transfer(received, work)
+def _buffers(like: Tensor, counts: list[int], slots: int) -> list[Tensor]:
+    """Returns a view for each count of rows, in a ring of `slots` buffers."""
+    ring = [like.new_empty(max(counts[slot::slots], default=0), *like.shape[1:]) for slot in range(slots)]
+    return [ring[stage % slots][:count] for stage, count in enumerate(counts)]
 
 
-def _one_ahead(transfers: Iterator[_Transfer]) -> Iterator[Tensor]:
+def _start(
+    sent: Tensor, received: Tensor, sent_counts: list[int], received_counts: list[int], group: dist.ProcessGroup
+) -> _InFlight:
+    work = dist.all_to_all_single(received, sent.contiguous(), received_counts, sent_counts, group, async_op=True)
+    return _InFlight(received, work)
+
+
+def _one_ahead(started: Iterator[_InFlight]) -> Iterator[Tensor]:
     """Starts the next transfer before it waits for one."""
-    current = next(transfers)
-    for following in transfers:
+    current = next(started)
+    for following in started:
         yield current.finish()
         current = following
     yield current.finish()
 
 
 class FetchAll(torch.autograd.Function):
-    """`fetch` for autograd. It is one node, so every rank gives its gradients back in the same order."""
+    """Differentiable `fetch`. It is one autograd node, so all ranks send gradients in one order."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, routes: Sequence[Route], group: dist.ProcessGroup) -> tuple[Tensor, ...]:
-        ctx.routes, ctx.group = routes, group
+    def forward(
+        ctx: Any, rows: Tensor, fetched: Iterator[Tensor], transfers: Sequence[Transfer], group: dist.ProcessGroup
+    ) -> tuple[Tensor, ...]:
+        ctx.transfers, ctx.group = transfers, group
         ctx.save_for_backward(rows)
-        return tuple(fetch(rows, routes, group))
+        return tuple(fetched)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return give_back(iter(grads), ctx.saved_tensors[0], ctx.routes, ctx.group), None, None
+        return give_back(iter(grads), ctx.saved_tensors[0], ctx.transfers, ctx.group), None, None, None

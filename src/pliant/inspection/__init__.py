@@ -1,1 +1,1 @@
-"""Lets people see their attention: `explain` and `plot`."""
+"""Tools to inspect attention: `explain` and `plot`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from ..attention import check_call
-from ..backends import reference
-from ..backends.dispatch import candidates
-from ..backends.problem import Problem
+from ..backends import plans, reference
+from ..backends.spec import Inputs, Spec, Trained
 from ..compiler.dense import DenseMod
 from ..errors import UntraceableError
 from ..options import AuxRequest, FlexKernelOptions
 from ..runtime import cache
 from ..sparsity.combinators import ScoreMod
-from ..torch_ops.call import Call
-from .census import Census, take_census
+from ..torch_ops.dispatch import check_local
+from ..torch_ops.tracing import Call, traced
+from .census import Census, take_census, take_index_census
 from .formula import formula_of
 
 if TYPE_CHECKING:
@@ -32,12 +32,13 @@ class Explanation:
 
     Attributes:
         backend: of the forward pass: `hopper`, `triton`, `triton_decode`, `cpu` or `reference`.
-        declined: the reason of each back end that was preferred, or of the `compiler`.
+        declined: why each preferred back end, or the `compiler`, declined the call.
         score_mod, mask_mod: as simplified. None if the mods cannot be compiled.
         captures: the tensors that the formulas call `t0`, `t1` and so on.
         skipped, partial, full: shares of the mask's blocks, which sum to 1.
         wasted: the share of the scores in computed blocks that the mask then hides.
         source: a file with the code generated from the mods.
+        kernels: for the `forward` and the `backward` pass, the back end and what it would choose.
     """
 
     backend: str
@@ -50,10 +51,12 @@ class Explanation:
     full: float
     wasted: float
     source: Path | None
+    kernels: dict[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         rows = {
             "back end": self.backend,
+            **self.kernels,
             "declined": "\n".join(f"{name}: {reason}" for name, reason in self.declined.items()),
             "score_mod": self.score_mod,
             "mask_mod": self.mask_mod,
@@ -79,30 +82,53 @@ def explain(
     return_aux: AuxRequest | None = None,
     dropout_p: float = 0.0,
     sinks: Tensor | None = None,
+    softmax: bool = True,
 ) -> Explanation:
     """Says what `flex_attention` would do with these arguments, without building or running its kernel."""
-    call = check_call(query, key, value, score_mod, block_mask, scale, enable_gqa, kernel_options, dropout_p, sinks)
+    arguments = query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options
+    call = check_call(*arguments, return_aux, dropout_p, sinks, softmax)
+    check_local([query])
     try:
-        problem = call.compile(return_aux is not None and bool(return_aux.max_scores))
+        spec, inputs = specified(call)
     except UntraceableError as error:
-        census = _census(call, call._replace(score_mod=None, mask_mod=None).compile())
+        census = _census(call, specified(call._replace(score_mod=None, mask_mod=None))[1])
         return Explanation(reference.NAME, {"compiler": f"it cannot compile {error}"}, None, None, (), *census, None)
     declined: dict[str, str] = {}
-    backend = next(candidates(problem, declined))
-    program, captures, parameters = problem.mods
+    backend = next(plans.candidates(spec, declined))
+    program, captures, parameters = spec.mods(inputs)
     score, mask = (formula_of(root, parameters) for root in (program.score, program.visible))
-    listing = backend.listing(problem)
+    listing = backend.listing(spec)
     source = None if listing is None else cache.save_text(*listing)
-    return Explanation(backend.NAME, declined, score, mask, captures, *_census(call, problem), source)
+    return Explanation(
+        backend.NAME, declined, score, mask, captures, *_census(call, inputs), source, _kernels(spec, inputs)
+    )
+
+
+def _kernels(forward: Spec, inputs: Inputs) -> dict[str, str]:
+    trained = Trained(tuple(slot for slot, capture in enumerate(inputs.trace.captures) if capture.requires_grad))
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    backward = forward._replace(trained=trained, upstream=(forward.out, forward.out), is_deterministic=is_deterministic)
+    specs = {"forward": forward, "backward": backward}
+    backends = {name: next(plans.candidates(spec, {})) for name, spec in specs.items()}
+    return {name: f"{backends[name].NAME}: {plans.described(spec, backends[name])}" for name, spec in specs.items()}
+
+
+def specified(call: Call) -> tuple[Spec, Inputs]:
+    """Returns the forward pass's spec and inputs. It draws no dropout seeds, so the generator is unchanged."""
+    inputs = plans.completed(call.settings, traced(call))
+    return plans.specify(call.settings, inputs), inputs
 
 
 @torch.no_grad()
-def _census(call: Call, problem: Problem) -> Census:
-    if problem.tiles is None or call.mask_mod is None:
+def _census(call: Call, inputs: Inputs) -> Census:
+    if inputs.mask is None or call.mask_mod is None or call.settings.block_size is None:
         return Census(0.0, 0.0, 1.0, 0.0)
-    batch, heads, q_len, _ = problem.query.shape
-    mask = DenseMod(call.mask_mod, (batch, heads, q_len, problem.key.shape[2]), problem.query.device)
-    return take_census(problem.tiles, mask, batch, heads)
+    batch, heads, q_len, _ = call.query.shape
+    extents = batch, heads, q_len, call.key.shape[2]
+    mask = DenseMod(call.mask_mod, extents, call.query.device)
+    if inputs.tiles is None:
+        return take_index_census(inputs.mask, call.settings.block_size[1], mask, extents)
+    return take_census(inputs.tiles, mask, batch, heads)
 
 
 def _described(capture: Tensor) -> str:

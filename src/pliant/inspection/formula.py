@@ -1,9 +1,9 @@
-"""Writes a graph for people to read."""
+"""Prints a graph as a formula."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from ..compiler.graph import Node, Number, is_integer, walk
+from ..compiler.ir.graph import Node, Number, is_integer, walk
 
 _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "pow": "**"},
@@ -15,7 +15,7 @@ _LONGEST_INLINE = 60  # characters
 
 
 def formula_of(root: Node, parameters: Sequence[Number]) -> str:
-    """A part that is long, or used twice, gets a line of its own. Captures are `t0`, `t1` and so on."""
+    """Formats a graph, with a line for each long or shared term. Captures are `t0`, `t1` and so on."""
     order = walk(root)
     uses = Counter(arg for node in order for arg in node.args)
     lines: list[str] = []

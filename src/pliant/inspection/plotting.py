@@ -33,7 +33,7 @@ def plot(
     h: int = 0,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draws a mask with its blocks, or what `score_mod` makes of a score of zero at each visible position.
+    """Draws a mask with its blocks, or the result of `score_mod` for a zero score at each visible position.
 
     A long side is drawn at 512 evenly spaced positions. Where a pixel then spans several blocks, it shows whether any
     is computed, so that a thin band does not vanish.
@@ -81,7 +81,7 @@ def _checked_lengths(block_mask: Any, score_mod: Any, lengths: Pair | None, b: i
 
 
 def _samples(length: int, device: torch.device) -> Tensor:
-    """The first position under each pixel."""
+    """Returns each pixel's first position."""
     pixels = min(length, _PIXELS)
     return torch.arange(pixels, device=device) * length // pixels
 
@@ -105,7 +105,7 @@ def _kinds(tiles: TileMap, mask: DenseMod, positions: list[Tensor]) -> Tensor:
 
 
 def _ends(firsts: Tensor, blocks: int) -> Tensor:
-    """Each pixel's blocks reach to the next pixel's, and are at least one."""
+    """Returns where each pixel's blocks end. Each has at least one."""
     return torch.maximum(torch.cat([firsts[1:], firsts.new_tensor([blocks])]), firsts + 1)
 
 

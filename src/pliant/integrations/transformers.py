@@ -2,85 +2,41 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import masks
 from ..attention import flex_attention
-from ..create import create_block_mask
-from ..sparsity.block_mask import BlockMask
-from ..sparsity.combinators import MaskMod, ScoreMod
+from ..create import create_block_mask, create_index_mask
+from ..options import AuxRequest
+from ..sparsity.combinators import ScoreMod
+from ..weights import attention_weights
+from .broadcasting import element
+from .continuous_batching import admit_pliant, attend_packed
+from .lazy_mask import sparse_if_possible
+from .model_hooks import NAME, install_hooks, is_recording_weights
+from .model_masks import build_mask
+from .shared_masks import causal_mask
 
 __all__ = ["register"]
 
-# A few models pass these for kernels of their own. To ignore them would silently change the result.
-_UNSUPPORTED = ("indices", "block_indices", "sinks")
+# Masks hide a key with -inf, -1e9 or `finfo.min`. If a whole row of those were added to the scores, rounding would lose
+# the logsumexp, and the row's gradients would be many times too large.
+_HIDDEN = torch.finfo(torch.float16).min
 
 
 def register() -> None:
     """Makes `attn_implementation="pliant"` known to transformers."""
     try:
-        from transformers import AttentionInterface, AttentionMaskInterface
+        from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
     except ImportError as error:
         raise ImportError("this needs the transformers package: pip install 'pliant[transformers]'") from error
-    AttentionInterface.register("pliant", _attend)
-    AttentionMaskInterface.register("pliant", _build_mask)
-
-
-class _ModelMask(BlockMask):
-    """Some models cut their mask as `mask[:, :, queries, keys]`, unless the implementation is "flex_attention"."""
-
-    @classmethod
-    def create(cls, mask_mod: MaskMod, batch: int, q_len: int, kv_len: int, device: Any) -> Any:
-        height = 1 if q_len == 1 else 128  # a block that overhangs the queries is never full
-        mask: Any = create_block_mask(mask_mod, batch, None, q_len, kv_len, device, (height, 128))
-        return cls._from_planes(mask._planes, mask.seq_lengths, mask.BLOCK_SIZE, mask_mod, "H", True)
-
-    def __getitem__(self, index: Any) -> Any:
-        if not isinstance(index, tuple) or len(index) != 4:
-            return super().__getitem__(index)
-        if not all(isinstance(part, slice) and part.step in (None, 1) for part in index):
-            raise IndexError(f"a model's mask can only be cut by plain slices, and not by {index}")
-        rows, _, queries, keys = (range(size)[part] for size, part in zip(self.shape, index, strict=True))
-        whole = self.mask_mod
-
-        def cut(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Any:
-            return whole(b + rows.start, h, q_idx + queries.start, kv_idx + keys.start)
-
-        device = (self.kv_indices if self._planes is None else self._planes).device
-        return self.create(cut, len(rows), len(queries), len(keys), device)
-
-
-def _build_mask(
-    *,
-    batch_size: int,
-    q_length: int,
-    kv_length: int,
-    q_offset: Any = 0,
-    kv_offset: Any = 0,
-    mask_function: MaskMod = masks.causal,
-    attention_mask: Tensor | None = None,
-    device: Any = "cpu",
-    **_: Any,
-) -> BlockMask:
-    """`mask_function` counts from the start of the text, and `attention_mask`, `[B, tokens so far]`, hides padding."""
-    # A static cache advances its offset in place, before attention reads the mask.
-    q_offset, kv_offset = (x.clone() if isinstance(x, Tensor) else x for x in (q_offset, kv_offset))
-    is_token = None if attention_mask is None else _of_keys(attention_mask, kv_offset, kv_length).expand(batch_size, -1)
-
-    def is_visible(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Any:
-        visible = mask_function(b, h, q_idx + q_offset, kv_idx + kv_offset)
-        return visible if is_token is None else visible & is_token[b, kv_idx]
-
-    return _ModelMask.create(is_visible, batch_size, q_length, kv_length, device)
-
-
-def _of_keys(attention_mask: Tensor, kv_offset: Any, kv_length: int) -> Tensor:
-    """A static cache has keys past the end of the text."""
-    places = torch.arange(kv_length, device=attention_mask.device) + kv_offset
-    return torch.nn.functional.pad(attention_mask.bool(), (0, 1))[:, places.clamp(max=attention_mask.shape[1])]
+    AttentionInterface.register(NAME, _attend)
+    AttentionMaskInterface.register(NAME, build_mask)
+    install_hooks(PreTrainedModel)
+    admit_pliant()
 
 
 def _attend(
@@ -95,38 +51,83 @@ def _attend(
     softcap: float | None = None,
     position_bias: Tensor | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     kernel_options: Any = None,
-    **others: Any,
-) -> tuple[Tensor, None]:
-    """The output as `[B, Lq, H, Dv]`, and None for the weights, which never exist."""
-    _check_supported(module, others)
+    output_attentions: bool | None = None,
+    **extras: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the output as `[B, Lq, H, Dv]`, and the weights if `output_attentions` asks for them.
+
+    `s_aux` is a sink for each head, and `sinks`, `[B, H, Lq, 1]`, one for each query.
+    """
+    options: Any = {"scale": scaling, "kernel_options": kernel_options, "dropout_p": dropout, "sinks": s_aux}
+    if "read_index" in extras:  # only continuous batching passes it
+        unsupported = {"attention_mask": attention_mask, "position_bias": position_bias, "sinks": sinks}
+        unsupported |= {"indices": indices, "block_indices": block_indices}
+        options["score_mod"] = _score_mod(softcap, [])
+        # The engine's cache breaks the graph at each layer anyway, and outside one the layers can share a plan.
+        attend = torch.compiler.disable(attend_packed) if torch.compiler.is_compiling() else attend_packed
+        return attend(module, query, key, value, extras, unsupported, options), None
     if query.shape[0] < key.shape[0]:  # learned queries
         query = query.expand(key.shape[0], -1, -1, -1)
-    (batch, heads, q_len, _), kv_len = query.shape, key.shape[2]
-    biases = [] if position_bias is None else [position_bias]
-    if isinstance(attention_mask, Tensor):
-        attention_mask, additive = _from_dense(attention_mask, batch, heads, q_len, kv_len)
-        biases += additive
-    elif attention_mask is None and (getattr(module, "is_causal", False) if is_causal is None else is_causal):
-        attention_mask = create_block_mask(masks.causal_lower_right(q_len, kv_len), 1, 1, q_len, kv_len, query.device)
-    arguments = query, key, value, _score_mod(softcap, biases), attention_mask, scaling
-    out = flex_attention(*arguments, enable_gqa=True, kernel_options=kernel_options, dropout_p=dropout, sinks=s_aux)
-    return out.transpose(1, 2).contiguous(), None
+    mask, biases = _mask_and_biases(attention_mask, query, key, _is_causal(module) if is_causal is None else is_causal)
+    if indices is not None:
+        mask = _index_mask(indices, 1, mask, query, key)
+    elif block_indices is not None:
+        mask = _index_mask(block_indices, _indexer_block_size(module, attention_mask), mask, query, key)
+    mods = _score_mod(softcap, biases if position_bias is None else [position_bias, *biases]), mask
+    wants_weights = output_attentions or is_recording_weights()
+    if sinks is None and not wants_weights:
+        return flex_attention(query, key, value, *mods, enable_gqa=True, **options).transpose(1, 2).contiguous(), None
+    out, aux = flex_attention(query, key, value, *mods, enable_gqa=True, return_aux=AuxRequest(lse=True), **options)
+    lse, weights = aux.lse, None
+    if sinks is not None:
+        out, lse = (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype), lse.logaddexp(sinks[..., 0])
+    if wants_weights:
+        weights = attention_weights(query, key, *mods, scaling, True, lse=lse, kernel_options=kernel_options)
+        weights = weights.to(out.dtype)
+    return out.transpose(1, 2).contiguous(), weights
 
 
-def _check_supported(module: torch.nn.Module, others: dict[str, Any]) -> None:
-    for name in _UNSUPPORTED:
-        if others.get(name) is not None:
-            raise NotImplementedError(f"pliant does not take the `{name}` that {type(module).__name__} passes")
-
-
-def _from_dense(mask: Tensor, batch: int, heads: int, q_len: int, kv_len: int) -> tuple[BlockMask | None, list[Tensor]]:
-    """A caller's own mask is either true where visible, or is added to the scores."""
+def _mask_and_biases(mask: Any, query: Tensor, key: Tensor, is_causal: bool) -> tuple[Any, list[Tensor]]:
+    """Returns a model's mask as a block mask, or else as a term to add to the scores."""
+    (batch, heads, q_len, _width), kv_len = query.shape, key.shape[2]
+    if isinstance(mask, Tensor):
+        mask = sparse_if_possible(mask, (q_len, kv_len))
+    elif mask is None and q_len > 1 and is_causal:
+        mask = causal_mask(q_len, kv_len, kv_len - q_len, query.device)
+    if not isinstance(mask, Tensor):
+        return mask, []
     if mask.dim() != 4:
         raise ValueError(f"a dense attention mask must have 4 dimensions, got shape {tuple(mask.shape)}")
     if mask.is_floating_point():
         return None, [mask]
-    return create_block_mask(lambda *at: _element(mask, *at) != 0, batch, heads, q_len, kv_len, mask.device), []
+    return create_block_mask(lambda *at: element(mask, *at) != 0, batch, heads, q_len, kv_len, mask.device), []
+
+
+def _is_causal(module: torch.nn.Module) -> bool:
+    """Returns whether a layer without a mask is causal. BridgeTower's claim to be, although they attend over images."""
+    return getattr(module, "is_causal", False) and type(module).__name__ != "BridgeTowerSelfAttention"
+
+
+def _index_mask(indices: Tensor, block_size: int, mask: Any, query: Tensor, key: Tensor) -> Any:
+    """Narrows `mask` to the blocks that `indices`, `[B, Lq, picks]` or `[B, groups of heads, Lq, picks]`, names."""
+    indices, (_batch, kv_heads, kv_len, _width) = indices[:, None] if indices.dim() == 3 else indices, key.shape
+    if (groups := indices.shape[1]) not in (1, kv_heads):
+        indices = indices.repeat_interleave((query.shape[1] if kv_heads % groups else kv_heads) // groups, 1)
+    indices = indices.masked_fill(indices * block_size >= kv_len, -1)  # an indexer may pad its keys
+    return create_index_mask(indices, kv_len, BLOCK_SIZE=block_size, mask_mod=None if mask is None else mask.mask_mod)
+
+
+def _indexer_block_size(module: Any, attention_mask: Any) -> int:
+    block_size = getattr(getattr(module, "indexer", None), "block_size", None)
+    if block_size is None or attention_mask is None:  # nothing would say where the padding is
+        raise NotImplementedError(
+            f"pliant takes the `block_indices` of {type(module).__name__} only with a mask and `indexer.block_size`"
+        )
+    return block_size
 
 
 def _score_mod(softcap: float | None, biases: list[Tensor]) -> ScoreMod | None:
@@ -134,13 +135,8 @@ def _score_mod(softcap: float | None, biases: list[Tensor]) -> ScoreMod | None:
         if softcap:
             score = softcap * torch.tanh(score / softcap)
         for bias in biases:
-            score = score + _element(bias, b, h, q_idx, kv_idx)
+            term = element(bias, b, h, q_idx, kv_idx)
+            score = torch.where(term <= _HIDDEN, -math.inf, score + term)
         return score
 
     return modify if softcap or biases else None
-
-
-def _element(table: Tensor, *position: Tensor) -> Tensor:
-    """Broadcasts by the index and not by `expand`, which would make a gradient as large as all the scores."""
-    pairs = zip(table.shape, position[-table.dim() :], strict=True)
-    return table[tuple([0 if size == 1 else index for size, index in pairs])]

@@ -28,16 +28,19 @@ def folder() -> Path:
     try:
         return Path(chosen).expanduser()
     except RuntimeError:  # a container's user may have no home
-        return Path(tempfile.gettempdir(), f"pliant-{os.geteuid()}")
+        return Path(tempfile.gettempdir(), f"pliant-{_user()}")
 
 
 def entry_path(key: Iterable[str], suffix: str, prefix: str = "") -> Path:
-    """`key` must hold all that the entry depends on: source, flags, compiler version and target."""
+    """Returns the path of an entry.
+
+    `key` must hold all that the entry depends on: source, flags, compiler version and target.
+    """
     return folder() / f"{prefix}{hashlib.sha256(repr(tuple(key)).encode()).hexdigest()[:40]}{suffix}"
 
 
 def read(path: Path) -> bytes | None:
-    """A small record that is never run, such as the result of a timing. It stays until the user removes it."""
+    """Reads a small record that is never run, such as the result of a timing. It stays until the user removes it."""
     return _load(path, seal=b"")[0]
 
 
@@ -61,13 +64,13 @@ def read_or_build(key: Iterable[str], suffix: str, build: Callable[[], bytes]) -
 
 
 def save_text(text: str, suffix: str) -> Path | None:
-    """A file for the user to read, if the folder is writable."""
+    """Saves a file for the user to read, if the folder is writable."""
     path = entry_path([text], suffix, _PREFIX)
     return path if _store(path, text.encode()) else None
 
 
 def entries() -> list[Path]:
-    """Every file that is certainly pliant's."""
+    """Returns every file that is certainly pliant's."""
     paths = folder().iterdir() if folder().exists() else ()
     return [x for x in paths if _DISPOSABLE.fullmatch(x.name) or (_RECORD.fullmatch(x.name) and read(x) is not None)]
 
@@ -77,24 +80,29 @@ def _digest(payload: bytes, seal: bytes) -> bytes:
 
 
 def _load(path: Path, seal: bytes) -> tuple[bytes | None, bool]:
-    """The payload if it is whole, and whether only this user and root can have written it."""
+    """Returns the payload if it is whole, and whether only this user and root can have written it."""
     try:
         with open(path, "rb", opener=_open_in_place) as file:
             status, stored = os.fstat(file.fileno()), file.read() or b""
     except OSError:
         return None, False
     payload, digest = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]
-    is_private = status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    is_private = status.st_uid in (0, _user()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return payload if _digest(payload, seal) == digest else None, is_private
 
 
 def _open_in_place(path: str, flags: int) -> int:
-    """Follows no link, and waits for no pipe."""
-    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+    """Follows no link, and waits for no pipe. Windows has neither flag."""
+    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0))
+
+
+def _user() -> int:
+    """Windows has no user ids. It reports owner 0 and a world-writable mode, so no kernel there is trusted."""
+    return os.geteuid() if hasattr(os, "geteuid") else 0
 
 
 def _store(path: Path, contents: bytes) -> bool:
-    """By a rename, so that no other process sees half an entry."""
+    """Writes an entry by a rename, so that no other process sees half of it."""
     room = _size_limit() - len(contents)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -123,7 +131,7 @@ def _trim(within: Path, room: int) -> None:
     found = []
     for name in filter(_DISPOSABLE.fullmatch, os.listdir(within)):
         with contextlib.suppress(OSError):
-            if (status := os.lstat(within / name)).st_uid == os.geteuid():
+            if (status := os.lstat(within / name)).st_uid == _user():
                 found.append((status.st_mtime_ns, status.st_size, name))
     for _, size, name in sorted(found, reverse=True):
         room -= size

@@ -2,14 +2,17 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import ToolchainError
 from ..torch_internals import current_cuda_stream
+from .loading import with_room
 from .nvrtc import Source, cubin_for, runnable_architecture
+from .structs import Declarations, Layout, Values
 
 
 @functools.cache
@@ -23,7 +26,8 @@ def driver() -> Any:
 
 def checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
-        raise RuntimeError(f"the CUDA driver reports {result[0].name}")
+        kind = torch.OutOfMemoryError if result[0].name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
+        raise kind(f"the CUDA driver reports {result[0].name}")
     return result[-1]
 
 
@@ -50,9 +54,13 @@ def _primary_context(index: int) -> int:
 
 
 class Stream:
-    """A device's current stream. Inside `with`, its context is current: autograd's threads may start without one."""
+    """A device's current stream. Inside `with`, its context is current: autograd's threads may start without one.
 
-    __slots__ = ("_pushed", "handle", "index", "is_capturing")
+    Attributes:
+        capture: the `capture_id` of the stream.
+    """
+
+    __slots__ = ("_pushed", "capture", "handle", "index")
 
     def __init__(self, device: torch.device) -> None:
         self.index = device.index
@@ -60,10 +68,10 @@ class Stream:
 
     def __enter__(self) -> "Stream":
         context = _primary_context(self.index)
-        self._pushed = int(checked(driver().cuCtxGetCurrent())) != context
+        self._pushed = int(driver().cuCtxGetCurrent()[1]) != context
         if self._pushed:
             checked(driver().cuCtxPushCurrent(context))
-        self.is_capturing = bool(self.handle) and bool(checked(driver().cuStreamIsCapturing(self.handle)))
+        self.capture = self.handle and capture_id(self.handle)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -71,40 +79,92 @@ class Stream:
             checked(driver().cuCtxPopCurrent())
 
 
-class Kernel:
-    def __init__(self, function: Any, threads: int, shared_bytes: int) -> None:
-        self.function, self.threads, self.shared_bytes = function, threads, shared_bytes
+Launcher = Callable[[Stream, Values], None]
 
-    def launch(self, stream: Stream, blocks: int, *arguments: bytes) -> None:
-        """Each argument is the bytes of one of the kernel's parameters."""
-        pointers = (ctypes.c_char_p * len(arguments))(*arguments)
-        shape = blocks, 1, 1, self.threads, 1, 1, self.shared_bytes
-        checked(driver().cuLaunchKernel(self.function, *shape, stream.handle, ctypes.addressof(pointers), 0))
+
+class _Parameters(threading.local):
+    """A thread's buffer for a kernel's arguments, and the array of pointers to each that the driver takes."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.buffer = ctypes.create_string_buffer(layout.size)
+        starts = {member.path[0]: member.offset for member in reversed(layout.members)}
+        pointers = sorted(ctypes.addressof(self.buffer) + start for start in starts.values())
+        self._pointers = (ctypes.c_void_p * len(pointers))(*pointers)
+        self.address = ctypes.addressof(self._pointers)
+
+
+class Kernel:
+    def __init__(self, function: Any, layout: Layout, threads: int, shared_bytes: int) -> None:
+        self._function, self._layout, self._parameters = function, layout, _Parameters(layout)
+        self.threads, self._block = threads, (1, 1, threads, 1, 1, shared_bytes)
+
+    def launch(self, stream: Stream, blocks: int, values: Values) -> None:
+        self._parameters.buffer.raw = self._layout.pack(values)
+        checked(
+            driver().cuLaunchKernel(self._function, blocks, *self._block, stream.handle, self._parameters.address, 0)
+        )
+
+    @property
+    def registers(self) -> int:
+        """The registers that each thread starts with. They are allotted in eights."""
+        attribute = driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS
+        return (checked(driver().cuFuncGetAttribute(attribute, self._function)) + 7) // 8 * 8
+
+    def bound(self, blocks: int, fixed: Values) -> Launcher:
+        """Returns a function that launches it, given a stream and the arguments that are not `fixed`."""
+        pack, parameters, launch_kernel = self._layout.packer(fixed), self._parameters, driver().cuLaunchKernel
+        grid = self._function, blocks, *self._block
+
+        def launch(stream: Stream, values: Values) -> None:
+            pack(parameters.buffer, values)
+            result = launch_kernel(*grid, stream.handle, parameters.address, 0)
+            if result[0]:
+                checked(result)
+
+        return launch
 
 
 class Module:
-    """Compiled code in the current context. It is never unloaded, since a CUDA graph may still refer to it."""
+    """Compiled code on a device. It is never unloaded, since a CUDA graph may still refer to it."""
 
-    def __init__(self, source: Source) -> None:
-        status, self.handle = driver().cuModuleLoadData(cubin_for(source))
-        if status:
-            raise ToolchainError(f"the CUDA driver refused {source.name} with {status.name}")
+    def __init__(self, source: Source, device: torch.device) -> None:
+        self._name, self._device, self._declarations = source.name, device, Declarations(source.files)
+        self._handle = self._load(driver().cuModuleLoadData, cubin_for(source))
+        self.kernel = functools.cache(self._kernel)
 
-    def kernel(self, name: str, threads: int, shared_bytes: int = 0) -> Kernel:
-        function = checked(driver().cuModuleGetFunction(self.handle, name.encode()))
+    def _kernel(self, name: str, threads: int, shared_bytes: int = 0) -> Kernel:
+        function = self._load(driver().cuModuleGetFunction, self._handle, name.encode())  # which may load lazily
         limit = driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(driver().cuFuncSetAttribute(function, limit, shared_bytes))
-        return Kernel(function, threads, shared_bytes)
+        self._load(driver().cuFuncSetAttribute, function, limit, shared_bytes)
+        return Kernel(function, self._declarations.parameters_of(name), threads, shared_bytes)
+
+    def _load(self, call: Any, *arguments: Any) -> Any:
+        with Stream(self._device):
+            return with_room(lambda: checked(call(*arguments)), RuntimeError, f"loading {self._name}")
 
 
 def capture_id(stream_handle: int) -> int:
-    """Tells one capture of a CUDA graph from every other."""
-    return int(checked(driver().cuStreamGetCaptureInfo(stream_handle)[:3]))
+    """Returns a number that tells one capture of a CUDA graph from every other, or 0 outside any."""
+    if not checked(driver().cuStreamIsCapturing(stream_handle)):
+        return 0
+    return 1 + int(checked(driver().cuStreamGetCaptureInfo(stream_handle)[:3]))
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a graph is being captured, on a GPU of any make."""
+    return device.type in ("cuda", "xpu") and torch.get_device_module(device).is_current_stream_capturing()
+
+
+def capture_on(device: torch.device, stream_handle: int) -> int | None:
+    """Returns `capture_id` on a GPU of any make, or None during a capture that cannot be told from others."""
+    if is_nvidia(device):
+        return stream_handle and capture_id(stream_handle)
+    return None if is_capturing(device) else 0
 
 
 def permanent_zero(stream_handle: int) -> int:
-    """The address of a word that is never freed. Not from PyTorch, whose allocator may be filling a graph's pool."""
-    address = checked(driver().cuMemAlloc(4))
+    """Returns the address of a word that is never freed. PyTorch's allocator may be filling a graph's pool."""
+    address = with_room(lambda: checked(driver().cuMemAlloc(4)), (), "allocating a counter")
     checked(driver().cuMemsetD32Async(address, 0, 1, stream_handle))
     return int(address)
 
@@ -114,11 +174,21 @@ def architecture(index: int) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def tensor_map(address: int, shape: Sequence[int], strides: Sequence[int], rows: int) -> bytes:
-    """Describes a tensor of 16-bit elements to the copy engine, in swizzled boxes of `rows` by 64 elements.
+def tensor_map(device: torch.device, shape: Sequence[int], strides: Sequence[int], rows: int) -> bytes:
+    """Returns a TMA descriptor for 16-bit elements in swizzled boxes of `rows` by 64, less the address at its start.
 
-    Reads past an edge give zeros, and writes there are dropped.
+    Reads past an edge give zeros, and writes there are dropped. Encoding takes longer than a launch, so launches fill
+    the address in themselves. The format is the driver's own, so two addresses are tried to see that this is sound.
     """
+    with Stream(device):
+        encoded = {address: _encode(address, shape, strides, rows) for address in (2**20, 2**46 + 16)}
+    rest = encoded[2**20][8:]
+    if any(whole != address.to_bytes(8, "little") + rest for address, whole in encoded.items()):
+        raise ToolchainError("this CUDA driver's tensor maps do not start with their address")
+    return rest
+
+
+def _encode(address: int, shape: Sequence[int], strides: Sequence[int], rows: int) -> bytes:
     cu = driver()
     sizes, box = shape[::-1], [64, rows] + [1] * (len(shape) - 2)
     byte_strides = [2 * stride if size > 1 else 16 for size, stride in zip(shape, strides, strict=True)][-2::-1]

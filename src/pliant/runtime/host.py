@@ -52,7 +52,10 @@ def has_compiler() -> bool:
 
 @functools.cache
 def _probe(command: str | None) -> Compiler | str:
-    """A failure is remembered too, so that calls on the reference back end do not each start a process."""
+    """Tries a compiler.
+
+    A failure is remembered too, so that calls on the reference back end do not each start a process.
+    """
     try:
         return compiler_for(*shlex.split(command or "c++"), *_NATIVE)
     except (ToolchainError, ValueError) as error:
@@ -72,14 +75,14 @@ def may_use_amx(compiler: Compiler) -> bool:
 
 
 def library_for(source: Source, compiler: Compiler) -> bytes:
-    """From the disk cache if possible."""
+    """Compiles a shared library, or takes it from the disk cache."""
     command = (*compiler.command, *_FLAGS, f"-ffp-contract={'fast' if source.fuses else 'off'}")
     key = (source.name, compiler.macros, *command, *map(repr, sorted(source.files.items())))
     return cache.read_or_build(key, ".so", lambda: _compile(source, command))
 
 
 def load(source: Source, *functions: str) -> tuple[int, ...]:
-    """The addresses of some functions, which stay loaded for good."""
+    """Returns the addresses of some functions, which stay loaded for good."""
     try:
         library = _loaded(library_for(source, compiler()))
     except OSError as error:

@@ -40,20 +40,23 @@ def _library() -> tuple[Any, tuple[int, int]]:
 
 
 def runnable_architecture(major: int, minor: int) -> str:
-    """A card may be newer than NVRTC. It runs the code of an earlier minor version too."""
+    """Returns the architecture to compile for.
+
+    A card may be newer than NVRTC. It runs the code of an earlier minor version too.
+    """
     known = [x % 10 for x in _library()[0].nvrtcGetSupportedArchs()[1] if x // 10 == major and x % 10 <= minor]
     return f"sm_{major}{max(known, default=minor)}"
 
 
 def cubin_for(source: Source) -> bytes:
-    """From the disk cache if possible."""
+    """Compiles a source, or takes its code from the disk cache."""
     key = _key(source)
     started = _ahead.pop(key, None)
     return _read_or_compile(key, source) if started is None or started.cancel() else started.result()
 
 
 def compile_ahead(source: Source) -> None:
-    """In another thread, for a later `cubin_for`. NVRTC works without the GIL."""
+    """Compiles in another thread, for a later `cubin_for`. NVRTC works without the GIL."""
     key = _key(source)
     with contextlib.suppress(RuntimeError):  # a pool takes no work once the main thread has ended
         _ahead[key] = _background.submit(_read_or_compile, key, source)

@@ -37,7 +37,7 @@ def run(worker: int, tasks: int, arguments: bytes, threads: int) -> None:
 
 @functools.cache
 def _parallel() -> Callable[..., None]:
-    """What `#pragma omp parallel` compiles to. The GNU, LLVM and Intel runtimes all export it."""
+    """Returns what `#pragma omp parallel` compiles to. The GNU, LLVM and Intel runtimes all export it."""
     prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     try:
         return prototype(("GOMP_parallel", ctypes.CDLL(torch._C.__file__)))
@@ -46,7 +46,10 @@ def _parallel() -> Callable[..., None]:
 
 
 def _lead_from_a_new_thread() -> None:
-    """A team belongs to the thread that started it, and the forking thread would wait for its lost team for ever."""
+    """Gives a forked process a new OpenMP team.
+
+    A team belongs to the thread that started it, and the forking thread would wait for its lost team for ever.
+    """
     global _leader
     _leader = ThreadPoolExecutor(1)
 

@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
 
 from ..errors import ToolchainError
+from .loading import with_room
 from .tuner import DoesNotFitError
 
 # For the fields of a named tuple among the arguments. Elsewhere, numbers have 64 bits and a tensor lies anywhere.
@@ -24,7 +25,7 @@ Int64 = Annotated[Any, "i64"]
 Float32 = Annotated[Any, "fp32"]
 Pointer = Annotated[Any, "pointer"]
 AlignedPointer = Annotated[Any, "aligned"]
-ALIGNMENT = 16  # bytes
+_ALIGNMENT = 16  # bytes
 
 _FAILURES = triton.TritonError, RuntimeError, OSError, subprocess.CalledProcessError
 
@@ -48,7 +49,7 @@ class Functions(Constant):
     """The Triton functions that a rendered source defines."""
 
     def __init__(self, source: str) -> None:
-        self.digest = hashlib.sha256(source.encode()).hexdigest()[:32]
+        self.source, self.digest = source, hashlib.sha256(source.encode()).hexdigest()[:32]
         file = f"<pliant mods {self.digest}>"
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # Triton reads the text
         scope = {"__name__": f"mods_{self.digest}"}
@@ -58,7 +59,7 @@ class Functions(Constant):
         self._digests = [self.digest, *(getattr(function, "cache_key", "") for function in functions.values())]
 
     def __repr__(self) -> str:
-        """It covers the support functions too, since Triton's cache outlives a version of pliant."""
+        """Returns a digest that covers the support functions too, since Triton's cache outlives a version of pliant."""
         return hashlib.sha256(repr(self._digests).encode()).hexdigest()[:32]
 
 
@@ -111,25 +112,32 @@ class Gpu:
         return torch.accelerator.device_count() == 1
 
     def kernel(self, function: Any, arguments: tuple[Any, ...], options: Options) -> Any:
-        """For arguments of these types, and these constants."""
+        """Returns the loaded kernel for arguments of these types, and these constants."""
         key = function, _type_of(arguments), tuple([x for x in arguments if isinstance(x, Constant)]), options
         if key not in self._kernels:
             self._kernels[key] = self.load(function, arguments, options)
         return self._kernels[key]
 
     def load(self, function: Any, arguments: tuple[Any, ...], options: Options) -> Any:
-        try:
-            with torch.accelerator.device_index(self.index):
+        def attempt() -> Any:
+            try:
                 kernel = compile_for(self.chip.target, function, arguments, options)
                 kernel[1, 1, 1]  # loads it, and checks it against the device's limits
-        except triton.OutOfResources as error:
-            raise DoesNotFitError(f"it needs {error.required} of {error.name}, and there is {error.limit}") from error
-        except _FAILURES as error:
-            raise ToolchainError(f"Triton failed to build a kernel: {error}") from error
-        return kernel
+            except triton.OutOfResources as error:
+                raise DoesNotFitError(f"it needs {error.required} of {error.name}, not {error.limit}") from error
+            return kernel
+
+        with torch.accelerator.device_index(self.index):
+            return with_room(attempt, _FAILURES, "building a Triton kernel")
+
+    def resident_programs(self, kernel: Any) -> int:
+        """Returns about how many programs of a loaded kernel run at once, on a chip with NVIDIA's register file."""
+        registers = 32 * kernel.metadata.num_warps * max((kernel.n_regs + 7) // 8 * 8, 64)
+        each = min(65536 // registers, self.chip.shared_bytes // (kernel.metadata.shared + 1024))
+        return self.chip.multiprocessors * max(each, 1)
 
     def launch(self, kernel: Any, programs: int, arguments: tuple[Any, ...]) -> None:
-        """The grid has one dimension, because the others end at 65,535. Triton's launch hooks are not called."""
+        """Launches on a grid of one dimension, as the others end at 65,535. Triton's launch hooks are not called."""
         launch = programs, 1, 1, self.stream(), kernel.function, kernel.packed_metadata, None, None, None, *arguments
         if self._is_alone or torch.accelerator.current_device_index() == self.index:
             kernel.run(*launch)
@@ -145,7 +153,7 @@ class Gpu:
         variant: Hashable = (),
         options: Options = _PLAIN,
     ) -> None:
-        """For a kernel with nothing to tune. `variant` must decide the arguments' types and the constants."""
+        """Launches a kernel that has nothing to tune. `variant` must decide the arguments' types and the constants."""
         key = function.fn, variant  # hashing the function itself takes a lock
         if key not in self._variants:
             self._variants[key] = self.kernel(function, arguments, options)
@@ -157,11 +165,16 @@ def gpu_of(device: torch.device) -> Gpu:
     return Gpu(device.index)
 
 
+def pointer_to(dtype: torch.dtype) -> torch.Tensor:
+    """Returns an argument that has a pointer's type and no memory, to compile a kernel with."""
+    return torch.empty((), dtype=dtype, device="meta")
+
+
 def compile_for(target: GPUTarget, function: Any, arguments: tuple[Any, ...], options: Options) -> Any:
     """Needs no GPU."""
     signature = dict(zip(function.arg_names, _type_of(arguments), strict=True))
     constants = {(place,): x for place, x in enumerate(arguments) if isinstance(x, Constant)}
-    alignments = {path: [["tt.divisibility", ALIGNMENT]] for path in _aligned_paths(arguments)}
+    alignments = {path: [["tt.divisibility", _ALIGNMENT]] for path in _aligned_paths(arguments)}
     return triton.compile(
         triton.compiler.ASTSource(function, signature, constants, alignments), target, options._asdict()
     )

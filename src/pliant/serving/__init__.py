@@ -4,6 +4,6 @@ from .merging import merge
 from .paged_cache import PagedCache
 from .pages import OutOfPagesError
 from .step import Step
-from .varlen import varlen_attention
+from .varlen import VarlenPlan, varlen_attention
 
-__all__ = ["OutOfPagesError", "PagedCache", "Step", "merge", "varlen_attention"]
+__all__ = ["OutOfPagesError", "PagedCache", "Step", "VarlenPlan", "merge", "varlen_attention"]

@@ -8,11 +8,11 @@ from torch import Tensor
 
 
 def merge(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The output and the lse of attention over all the keys, from those over disjoint parts. It is differentiable.
+    """Merges the outputs and lses of attention over disjoint sets of keys into one pair. It is differentiable.
 
     Args:
         outputs: each `[..., Dv]`.
-        lses: each `[...]`, in natural-log units, and `-inf` where a part showed the query nothing.
+        lses: each `[...]`, in natural-log units, and `-inf` where the query saw no key.
     """
     shapes = [tuple(x.shape[:-1]) for x in outputs], [tuple(x.shape) for x in lses]
     if shapes[0] != shapes[1] or len(set(shapes[1])) != 1:

@@ -1,16 +1,20 @@
 """`PagedCache`."""
 
+import itertools
+import operator
 from array import array
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from ..sparsity.tile_map import ceil_div
+from .key_map import pages_in_a_tile
 from .pages import Allocator
+from .storage import Storage
 
 _MIN_PAGE_SIZE = 16
-_BLOCK_SIZE = 128  # the keys in a kernel's usual tile
 
 
 @dataclass
@@ -29,6 +33,9 @@ class PagedCache:
         pages, page_size: the pool holds `pages * page_size` tokens. A page has at least 16.
         max_length: of one sequence.
         value_size: `head_size` by default.
+        latent: a token's value is the first `value_size` columns of its key, and is not stored again.
+        key_scale, value_scale: for a float8 `dtype`, where the real number is the stored one times the scale. Each is a
+            number, or a tensor that broadcasts to `[layers, kv_heads]`. A latent cache has only `key_scale`.
     """
 
     def __init__(
@@ -43,27 +50,29 @@ class PagedCache:
         layers: int = 1,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
+        latent: bool = False,
+        key_scale: float | Tensor | None = None,
+        value_scale: float | Tensor | None = None,
     ) -> None:
         if page_size < _MIN_PAGE_SIZE:
             raise ValueError(f"page_size must be at least {_MIN_PAGE_SIZE}, got {page_size}")
         if min(pages, max_length, kv_heads, head_size, layers) < 1:
             raise ValueError("pages, max_length, kv_heads, head_size and layers must be positive")
         self._pages, self._page_size, self._max_length = pages, page_size, max_length
-        self._allocator = Allocator(pages, 1 if _BLOCK_SIZE % page_size else _BLOCK_SIZE // page_size)
+        self._allocator = Allocator(pages, pages_in_a_tile(page_size))
         self._sequences: dict[Hashable, _Sequence] = {}
-        self._epoch = 0  # counts the frees and forks, which a step must not straddle
-        with torch.inference_mode(False):  # the page after the last takes what padding writes, and is never read
-            self._keys, self._values = (
-                torch.zeros((layers, kv_heads, pages + 1, page_size, width), dtype=dtype, device=device)
-                for width in (head_size, value_size or head_size)
-            )
+        self._epoch = 0  # counts frees, forks and truncations, which invalidate a planned step
+        with torch.inference_mode(False):  # padding is written to an extra last page, which is never read
+            shape, like = (layers, kv_heads, pages + 1, page_size), torch.empty(0, dtype=dtype, device=device)
+            self._storage = Storage(shape, head_size, value_size or head_size, like, latent, key_scale, value_scale)
+        self._keys, self._values = self._storage.keys, self._storage.values
 
     @property
     def free_pages(self) -> int:
         return len(self._allocator.free)
 
     def length(self, sequence: Hashable) -> int:
-        """Its tokens, with those of every step that has been planned."""
+        """Returns its token count, including every planned step."""
         return self._find(sequence).length
 
     def reserve(self, sequence: Hashable, length: int = 0) -> None:
@@ -82,18 +91,54 @@ class PagedCache:
         self._grow([(copy, source.length)])
         self._allocator.share(shared)
         if len(copy.pages) > len(shared):
-            for pool in self._keys, self._values:
+            for pool in self._storage.pools:
                 pool[:, :, copy.pages[-1]] = pool[:, :, source.pages[len(shared)]]
         self._sequences[child] = copy
         self._epoch += 1
 
     def free(self, sequence: Hashable) -> None:
-        """Ends a sequence, and takes back the pages that no fork shares."""
-        freed = self._allocator.release(self._find(sequence).pages)
+        """Ends a sequence, and frees the pages that no fork shares."""
+        self._release(self._find(sequence).pages)
         del self._sequences[sequence]
+
+    def truncate(self, sequence: Hashable, length: int, keep: Iterable[int] = ()) -> None:
+        """Shortens a sequence to `length` tokens, and gives back the pages that it no longer needs. Forks keep theirs.
+
+        Args:
+            keep: later positions, ascending, whose tokens move up to follow those: the accepted path of a draft.
+
+        Raises:
+            OutOfPagesError: if a page that a fork shares has to be copied and none is free. Nothing has changed then.
+        """
+        found, size = self._find(sequence), self._page_size
+        length, later = operator.index(length), [operator.index(position) for position in keep]
+        if length < 0 or any(a >= b for a, b in itertools.pairwise([length - 1, *later, found.length])):
+            raise ValueError(
+                f"the sequence has {found.length} tokens. `length` must be from 0 to that, and `keep` must ascend from "
+                f"`length` to below it; got {length} and {later}"
+            )
+        whole = length // size
+        moved, tail = [*range(whole * size, length), *later], found.pages[whole:]
+        self._allocator.require(ceil_div(len(moved), size) - sum(self._allocator.users[page] == 1 for page in tail))
+        pools, slots = [pool.flatten(2, 3) for pool in self._storage.pools], self._slots(found, moved)
+        tokens = [pool.index_select(2, slots) for pool in pools]
+        self._release(tail)
+        del found.pages[whole:]
+        found.length = length + len(later)
+        self._grow([(found, found.length)])
+        slots = self._slots(found, range(whole * size, found.length))
+        for pool, rows in zip(pools, tokens, strict=True):
+            pool.index_copy_(2, slots, rows)
+
+    def _slots(self, sequence: _Sequence, positions: Iterable[int]) -> Tensor:
+        size = self._page_size
+        slots = [sequence.pages[position // size] * size + position % size for position in positions]
+        return torch.tensor(slots, dtype=torch.int64, device=self._keys.device)
+
+    def _release(self, owned: Iterable[int]) -> None:
         self._epoch += 1
-        pages = torch.tensor(freed, dtype=torch.int64, device=self._keys.device)
-        for pool in self._keys, self._values:
+        pages = torch.tensor(self._allocator.release(owned), dtype=torch.int64, device=self._keys.device)
+        for pool in self._storage.pools:
             pool.index_fill_(2, pages, 0)
 
     def _find(self, sequence: Hashable) -> _Sequence:
@@ -109,7 +154,7 @@ class PagedCache:
         return [sequence for sequence, _ in wanted]
 
     def _grow(self, wanted: list[tuple[_Sequence, int]]) -> None:
-        """Gives each sequence pages for its length, or else raises before it has given any."""
+        """Allocates pages for each sequence's length, or raises before allocating any."""
         for _, length in wanted:
             if not 0 <= length <= self._max_length:
                 raise ValueError(f"a sequence's length must be from 0 to max_length={self._max_length}, got {length}")

@@ -1,4 +1,4 @@
-"""Decides which pages a sequence gets. It runs on the host, and knows nothing of tensors."""
+"""Allocates pages to sequences. It runs on the host, and uses no tensors."""
 
 from collections.abc import Iterable
 
@@ -8,10 +8,10 @@ class OutOfPagesError(RuntimeError):
 
 
 class Allocator:
-    """Counts each page's users, and keeps a sequence's pages together in *groups* for as long as it can.
+    """Counts references to pages, and keeps a sequence's pages in contiguous groups where it can.
 
-    A prompt's tile is longer than a small page, and reads all the pages under it. Were those to belong to different
-    sequences, as they would if a batch took its pages in turn, most of what it read would be thrown away.
+    A prefill tile spans several small pages, and reads them all. If they belonged to different sequences, as they
+    would if a batch took its pages round-robin, most of that read would be wasted.
     """
 
     def __init__(self, pages: int, group_size: int) -> None:
@@ -25,7 +25,7 @@ class Allocator:
             raise OutOfPagesError(f"this needs {pages} more pages, and {len(self.free)} of {len(self.users)} are free")
 
     def take(self, previous: int | None) -> int:
-        """A page for the sequence whose last one is `previous`."""
+        """Allocates a page, next to `previous` if it can."""
         if previous is not None and (previous + 1) % self.group_size and previous + 1 in self.free:
             page = previous + 1
         elif self.free_groups:
@@ -41,7 +41,7 @@ class Allocator:
             self.users[page] += 1
 
     def release(self, pages: Iterable[int]) -> list[int]:
-        """Returns those that nobody uses any longer."""
+        """Releases pages, and returns those now free."""
         freed = []
         for page in pages:
             self.users[page] -= 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from typing import Any
 
@@ -10,10 +11,12 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask as TorchBlockMask
 
 from ..compiler.stored_mod import StoredMod
-from . import kept, restore_mask, storage
+from ..runtime.cuda import is_capturing
+from ..torch_internals import are_plain, is_transforming
+from . import pytrees, restore_mask, storage
 from .combinators import MaskMod, noop_mask, sliced_mask_mod
-from .lists import KV_LISTS, Q_LISTS, Blocks, kv_lists, list_blocks, mark_blocks
-from .tile_map import Pair, as_pair, compact, grid_of, tile_map_of, unflattened, unpack_planes
+from .lists import KV_LISTS, Q_LISTS, kv_lists, list_blocks, mark_blocks
+from .tile_map import Pair, TileMap, as_pair, compact, grid_of, tile_map_of, unflattened, unpack_planes
 
 _DQ_ATTRIBUTES = ("dq_write_order", "dq_write_order_full", "dq_kv_order", "dq_kv_order_spt")
 
@@ -27,7 +30,9 @@ class BlockMask(TorchBlockMask):
     """
 
     _planes: Tensor | None = None  # flat, and expanded to the mask's batch size and heads
-    _blocks: Blocks | None = None  # ready for an eager call, with its tile map
+    _entries: Tensor | None = None  # of an index mask, which has neither planes nor lists
+    _tiles: TileMap | None = None  # a view of the planes, kept from call to call for the sake of its schedules
+    _keeps_tiles: bool = True  # false if a graph may write the planes again, unseen
     _unbuilt: str = ""  # as in `Blocks`
     _separate_full_blocks: bool = True
     _has_q_lists: bool = True
@@ -78,7 +83,10 @@ class BlockMask(TorchBlockMask):
         dq_write_order_full: Tensor | None = None,
         dq_kv_order: Tensor | bool | None = None,
     ) -> BlockMask:
-        """A mask from hand-made lists, which are kept and not copied. By default the lengths are the lists' grid."""
+        """Returns a mask from hand-made lists, which are kept and not copied.
+
+        By default the lengths are the lists' grid.
+        """
         size = as_pair(BLOCK_SIZE)
         rows, columns = (0, 0, *kv_indices.shape)[-2:]
         lengths = seq_lengths or (rows * size[0], columns * size[1])
@@ -95,17 +103,23 @@ class BlockMask(TorchBlockMask):
     ) -> BlockMask:
         mask = object.__new__(cls)
         mask.seq_lengths, mask.BLOCK_SIZE, mask.mask_mod = lengths, block_size, mask_mod
-        mask._planes, mask._unbuilt, mask._separate_full_blocks = planes, unbuilt, separate_full_blocks
-        if not torch.compiler.is_compiling():
-            mask._keep_tiles()
+        mask._unbuilt, mask._separate_full_blocks = unbuilt, separate_full_blocks
+        mask._adopt(planes)
         return mask
 
-    def _keep_tiles(self) -> None:
-        planes = self._planes
-        if planes is not None and kept.may_keep(planes):
+    def _adopt(self, planes: Tensor) -> None:
+        """Takes planes that have just been made. Each replay of a graph makes them again, which counts as a write."""
+        self._planes, self._tiles, self._keeps_tiles = planes, None, not torch.compiler.is_compiling()
+        if self._keeps_tiles and are_plain([planes]) and is_capturing(planes.device):
+            torch.autograd.graph.increment_version(planes)
+
+    def _keep_tiles(self) -> TileMap | None:
+        planes: Any = self._planes
+        if self._keeps_tiles and are_plain([planes]) and not is_transforming():
             tiles = tile_map_of(planes, self.shape, self.BLOCK_SIZE, planes.device)
-            self._blocks = Blocks((planes,), self.BLOCK_SIZE, self._unbuilt, tiles)
-            kept.keep(tiles)
+            if tiles.planes.data_ptr() == planes.data_ptr():  # a copy would miss later writes
+                self._tiles = tiles
+        return self._tiles
 
     def __getattr__(self, name: str) -> Any:
         if name in KV_LISTS and self._planes is not None:
@@ -122,26 +136,22 @@ class BlockMask(TorchBlockMask):
             self._switch_to_lists()
         elif name == "mask_mod":
             self._unbuilt = ""
-            ready = None if torch.compiler.is_dynamo_compiling() else self._blocks
-            self._blocks = None if ready is None else ready._replace(unbuilt="")
         object.__setattr__(self, name, value)
 
     def _switch_to_lists(self) -> None:
         if self._planes is not None:
             lists = self._lists()
-            self._planes = self._blocks = None
+            self._planes = self._tiles = None
             self.kv_num_blocks, self.kv_indices, self.full_kv_num_blocks, self.full_kv_indices = lists
 
     def _lists(self) -> list[Any]:
         if self._planes is None:
             return [self.kv_num_blocks, self.kv_indices, self.full_kv_num_blocks, self.full_kv_indices]
-        if torch.compiler.is_dynamo_compiling():
-            return _as_lists(*self._marks())
-        with torch.inference_mode(False):  # the lists outlive whatever mode their first reader is in
+        with _outside_inference_mode():
             return _as_lists(*self._marks())
 
     def _marks(self) -> tuple[Tensor, Tensor | None]:
-        """The partial blocks and the full ones, as bools `[B, H, query blocks, key blocks]`."""
+        """Returns the partial blocks and the full ones, as bools `[B, H, query blocks, key blocks]`."""
         columns = grid_of(self.seq_lengths, as_pair(self.BLOCK_SIZE))[1]
         if self._planes is None:
             partial, full = kv_lists(self)
@@ -161,12 +171,12 @@ class BlockMask(TorchBlockMask):
         return (batch, heads, *self.seq_lengths)
 
     def to_dense(self) -> Tensor:
-        """int32 `[B, H, query blocks, key blocks]`: 1 where a block is computed."""
+        """Returns int32 `[B, H, query blocks, key blocks]`, with 1 where a block is computed."""
         partial, full = self._marks()
         return (partial if full is None else partial | full).int()
 
     def sparsity(self) -> float:
-        """The percentage of blocks that are skipped."""
+        """Returns the percentage of blocks that are skipped."""
         computed = self.to_dense()
         return 100 * (1 - computed.count_nonzero().item() / computed.numel()) if computed.numel() else 0.0
 
@@ -176,15 +186,17 @@ class BlockMask(TorchBlockMask):
         return f"BlockMask({geometry}, sparsity={self.sparsity():.2f}%, mask_mod={name})"
 
     def to(self, device: torch.device | str) -> BlockMask:
-        """A copy on another device. Tensors that a Python `mask_mod` closes over stay where they are."""
+        """Returns a copy on another device. Tensors that a Python `mask_mod` closes over stay where they are."""
         moved = copy.copy(self)
-        state = vars(moved)
+        movable = {
+            name: x for name, x in vars(self).items() if isinstance(x, (Tensor, StoredMod)) and name != "_planes"
+        }
+        vars(moved).update({name: x.to(device) for name, x in movable.items()})
         if self._planes is not None:
-            state["_planes"] = compact(self._planes).to(device).expand(self._planes.shape)
-        state.update({name: x.to(device) for name, x in state.items() if isinstance(x, (Tensor, StoredMod))})
-        if self._planes is not None and self._planes.device != state["_planes"].device:
-            moved._blocks = None
-            moved._keep_tiles()
+            with _outside_inference_mode():
+                planes = compact(self._planes).to(device).expand(self._planes.shape)
+            if planes.device != self._planes.device:
+                moved._adopt(planes)
         return moved
 
     def __getitem__(self, index: Any) -> BlockMask:
@@ -213,7 +225,7 @@ class BlockMask(TorchBlockMask):
         return selected * size - (-self.seq_lengths[0] % size if has_last_row else 0)
 
     def _adjust(self, new_q_len: int, new_kv_len: int) -> BlockMask:
-        """The upper left corner."""
+        """Returns the mask's upper left corner."""
         rows, columns = grid_of((new_q_len, new_kv_len), as_pair(self.BLOCK_SIZE))
         lists = _as_lists(*(x if x is None else x[..., :rows, :columns] for x in self._marks()))
         mask = self._with_lists(lists, self.mask_mod, (new_q_len, new_kv_len))
@@ -227,27 +239,33 @@ class BlockMask(TorchBlockMask):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> BlockMask:
         twin = memo[id(self)] = object.__new__(type(self))
-        state = {name: x for name, x in vars(self).items() if name != "_blocks"}
+        state = {name: x for name, x in vars(self).items() if name not in ("_planes", "_tiles")}
         vars(twin).update(copy.deepcopy(state, memo))
-        twin._keep_tiles()
+        if self._planes is not None:
+            with _outside_inference_mode():
+                twin._adopt(compact(self._planes).clone().expand(self._planes.shape))
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore_mask, (storage.to_state(self),)
 
-    def _flatten_with_keys(self) -> tuple[Any, Any]:
-        return storage.flatten_with_keys(self)
-
-    def _flatten(self) -> tuple[Any, Any]:
-        keyed, context = storage.flatten_with_keys(self)
-        return [leaf for _, leaf in keyed], context
-
     @classmethod
-    def _unflatten(cls, leaves: Any, context: Any) -> BlockMask:
-        return storage.unflatten(cls, leaves, context)
+    def _from_state(cls, state: dict[str, Any]) -> BlockMask:
+        return storage.from_state(cls, state)
 
 
-storage.register_pytree(BlockMask)
+class _Leaf(pytrees.Leaf, BlockMask):
+    """A mask as a pytree leaf. It shares the attributes of the mask in `_whole`."""
+
+    __slots__ = ("_whole",)
+
+
+pytrees.register(BlockMask, _Leaf)
+
+
+def _outside_inference_mode() -> Any:
+    """Leaves inference mode, since a mask's tensors outlive whatever mode they are made in."""
+    return contextlib.nullcontext() if torch.compiler.is_dynamo_compiling() else torch.inference_mode(False)
 
 
 def _as_lists(*partial_and_full: Tensor | None) -> list[Any]:

@@ -5,13 +5,23 @@ import importlib
 from torch import Tensor
 
 from ..compiler.dense import DenseMod
+from ..compiler.ir.graph import Axis
+from ..compiler.ir.program import Extents
 from ..errors import ToolchainError, debugging, warn_once
 from ..runtime.cuda import is_nvidia
 from . import cuda_kernels, torch_builder
 from .summaries import Geometry
-from .tile_map import empty_planes
+from .tile_map import Pair, clipped, empty_planes
 
 _BUILDERS = {"cpu": "cpu_builder", "cuda": "triton_builder", "xpu": "triton_builder"}  # imported when needed
+
+
+def planes_of(mask: DenseMod, extents: Extents, block_size: Pair) -> Tensor:
+    """Returns flat planes, with a batch size and heads of 1 where the mod does not read them."""
+    reads, (batch, heads, q_len, kv_len) = mask.reads(), extents
+    slices = batch if Axis.BATCH in reads else 1, heads if Axis.HEAD in reads else 1
+    sizes = clipped(block_size, (q_len + 1, kv_len + 1))
+    return build_planes(mask, Geometry(slices, (q_len, kv_len), sizes, mask.device)).flatten(2)
 
 
 def build_planes(mask: DenseMod, geometry: Geometry) -> Tensor:

@@ -2,18 +2,18 @@
 
 import functools
 import math
-import struct
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..compiler.block_bounds import block_bounds
 from ..compiler.dense import DenseMod
-from ..compiler.program import Program
-from ..compiler.render_c import HOST_HEADERS, pack_captures, render_constants
+from ..compiler.ir.program import Program
+from ..compiler.passes.block_bounds import block_bounds
+from ..compiler.render.c import HOST_HEADERS, pack_captures, render_constants
 from ..runtime import host, threads
 from ..runtime.files import read_files
+from ..runtime.structs import Declarations, Layout
 from . import torch_builder
 from .mask_header import render_mask
 from .summaries import Geometry, summarise
@@ -30,15 +30,20 @@ def build_planes(mask: DenseMod, geometry: Geometry) -> Tensor:
     levels = geometry, geometry._replace(block_size=(q_size, word_size))
     summaries = [summarise(block_bounds(mods.program), mods, level) for level in levels]
 
-    sizes = geometry.slices[1], *geometry.grid, planes.shape[3], *geometry.lengths, q_size, kv_size, word_size
-    arguments = struct.pack("11q", planes.data_ptr(), saw_poison.data_ptr(), *sizes)
-    arguments += b"".join(pack_captures(mods.captures + level, mods.parameters) for level in summaries)
-    threads.run(_builder(mods.program), math.prod(planes.shape[:3]), arguments, torch.get_num_threads())
+    job = geometry.members() | {
+        "planes": planes.data_ptr(),
+        "saw_poison": saw_poison.data_ptr(),
+        "word_size": word_size,
+    }
+    job["captures"], job["word_captures"] = (pack_captures(mods.captures + x, mods.parameters) for x in summaries)
+    worker, layout = _builder(mods.program)
+    threads.run(worker, math.prod(planes.shape[:3]), layout.pack(job), torch.get_num_threads())
     return torch_builder.build_planes(mask, geometry) if saw_poison else planes  # which raises, and names the cause
 
 
 @functools.lru_cache(maxsize=1024)
-def _builder(program: Program) -> int:
+def _builder(program: Program) -> tuple[int, Layout]:
     files = read_files(*HOST_HEADERS, threads.QUEUE_HEADER, Path(__file__).with_name("build.cpp"))
-    generated = {"mask.h": render_mask(program) + render_constants({"CAN_FAIL": program.can_fail})}
-    return host.load(host.Source("build.cpp", files | generated, fuses=False), "build")[0]
+    files |= {"mask.h": render_mask(program) + render_constants({"CAN_FAIL": program.can_fail})}
+    (worker,) = host.load(host.Source("build.cpp", files, fuses=False), "build")
+    return worker, Declarations(files).members_of("Job", skipped=1)

@@ -1,8 +1,6 @@
 """Makes planes on an NVIDIA GPU, with no synchronisation."""
 
 import functools
-import math
-import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,18 +8,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..compiler.block_bounds import block_bounds
-from ..compiler.graph import Axis
-from ..compiler.program import Mods, Program
-from ..compiler.render_c import CUDA_HEADERS, pack_captures
+from ..compiler.binding import Mods
+from ..compiler.ir.graph import Axis
+from ..compiler.ir.program import Program
+from ..compiler.passes.block_bounds import block_bounds
+from ..compiler.render.c import CUDA_HEADERS, pack_captures
 from ..runtime import cuda
 from ..runtime.files import read_files
 from ..runtime.nvrtc import Source
+from ..runtime.structs import within, words
 from .mask_header import render_mask, render_terms
 from .summaries import Geometry
 from .tile_map import Pair, ceil_div, empty_planes
 
 _WARPS = 4
+_LISTS = "partial_counts", "partial_indices", "full_counts", "full_indices"
 
 
 def _source(name: str, generated: dict[str, str], architecture: str) -> Source:
@@ -37,14 +38,14 @@ def pack_source(architecture: str) -> Source:
 
 
 @functools.lru_cache(maxsize=1024)
-def _build_kernels(program: Program, index: int) -> tuple[cuda.Kernel, cuda.Kernel]:
-    module = cuda.Module(build_source(program, cuda.architecture(index)))
+def _build_kernels(program: Program, device: torch.device) -> tuple[cuda.Kernel, cuda.Kernel]:
+    module = cuda.Module(build_source(program, cuda.architecture(device.index)), device)
     return module.kernel("summarise", 32 * _WARPS), module.kernel("build", 32 * _WARPS)
 
 
 @functools.cache
-def _pack_kernel(index: int) -> cuda.Kernel:
-    return cuda.Module(pack_source(cuda.architecture(index))).kernel("pack", 32 * _WARPS)
+def _pack_kernel(device: torch.device) -> cuda.Kernel:
+    return cuda.Module(pack_source(cuda.architecture(device.index)), device).kernel("pack", 32 * _WARPS)
 
 
 class _Summary(NamedTuple):
@@ -56,7 +57,7 @@ class _Summary(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _summaries(program: Program, slices: Pair, grid: Pair) -> tuple[tuple[_Summary, ...], int]:
-    """Each summary, and the size of their buffer in bytes."""
+    """Returns each summary, and the size of their buffer in bytes."""
     summaries, size = [], 0
     for term in block_bounds(program).terms:
         by_batch, by_head, blocks = Axis.BATCH in term.reads, Axis.HEAD in term.reads, grid[Axis.KEY in term.reads]
@@ -68,41 +69,38 @@ def _summaries(program: Program, slices: Pair, grid: Pair) -> tuple[tuple[_Summa
 
 
 def build_planes(mods: Mods, geometry: Geometry) -> Tensor:
-    (slices, lengths, block_size, device), grid = geometry, geometry.grid
+    (slices, _, _, device), grid = geometry, geometry.grid
+    summarise, build = _build_kernels(mods.program, device)
     planes, count = empty_planes(slices, grid, device), slices[0] * slices[1]
-    words = planes.shape[3]
-    sizes = struct.pack("2q8i", planes.data_ptr(), count, slices[1], *grid, words, *lengths, *block_size)
     summaries, size = _summaries(mods.program, slices, grid)
     buffer = torch.empty(size, dtype=torch.uint8, device=device) if size else planes
     start = buffer.data_ptr()
     others = [word for offset, rest in summaries for word in (start + offset, *rest)]
-    captures = pack_captures(mods.captures, mods.parameters, others)
+    values = within("g", planes=planes.data_ptr(), slices=count, **geometry.members())
+    values["captures"] = pack_captures(mods.captures, mods.parameters, others)
     with cuda.Stream(device) as stream:
-        summarise, build = _build_kernels(mods.program, stream.index)
         if summaries:
-            summarise.launch(stream, ceil_div(count * sum(grid), _WARPS), sizes, captures)
-        build.launch(stream, ceil_div(count * grid[0] * words, _WARPS), sizes, captures)
+            summarise.launch(stream, ceil_div(count * sum(grid), _WARPS), values)
+        build.launch(stream, ceil_div(count * grid[0] * planes.shape[3], _WARPS), values)
     return planes
 
 
 def pack_lists(lists: Sequence[tuple[Tensor, Tensor]], grid: Pair) -> Tensor:
-    """`lists` is the partial list and perhaps the full one, as (counts, indices) with the grid's rows."""
+    """Returns the planes of block lists.
+
+    `lists` is the partial list and perhaps the full one, as (counts, indices) with the grid's rows.
+    """
     tensors = [x if x.dtype in (torch.int32, torch.int64) else x.long() for blocks in lists for x in blocks]
     batch, heads = (max(x.shape[d] for x in tensors) for d in (0, 1))
-    planes = empty_planes((batch, heads), grid, tensors[0].device)
+    planes, rows = empty_planes((batch, heads), grid, tensors[0].device), batch * heads * grid[0]
     if planes.numel():
-        rows = math.prod(planes.shape[:3])
-        packing = struct.pack("7q", planes.data_ptr(), rows, heads, *grid, planes.shape[3], len(lists))
-        with cuda.Stream(planes.device) as stream:
-            _pack_kernel(stream.index).launch(
-                stream, ceil_div(rows, _WARPS), packing, _list_argument(*tensors[:2]), _list_argument(*tensors[-2:])
+        sizes = {"heads": heads, "rows": grid[0], "columns": grid[1], "words": planes.shape[3], "lists": len(lists)}
+        values = within("p", planes=planes.data_ptr(), rows_in_all=rows, **sizes)
+        for name, x in zip(_LISTS, (*tensors[:2], *tensors[-2:]), strict=True):
+            strides = words([stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)])
+            values |= within(
+                name, data=x.data_ptr(), is_wide=x.dtype == torch.int64, width=x.shape[-1], strides=strides
             )
+        with cuda.Stream(planes.device) as stream:
+            _pack_kernel(planes.device).launch(stream, ceil_div(rows, _WARPS), values)
     return planes
-
-
-def _list_argument(counts: Tensor, indices: Tensor) -> bytes:
-    fields: list[int] = []
-    for x in counts, indices:
-        strides = [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
-        fields += (x.data_ptr(), x.dtype == torch.int64, *[*strides, 0][:4])
-    return struct.pack("13q", *fields, indices.shape[3])

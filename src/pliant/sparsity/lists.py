@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compiler.tape import raises_on
+from ..compiler.trace.tape import raises_on
 from ..errors import LengthMismatchError, ToolchainError, warn_once
 from ..runtime.cuda import is_nvidia
 from . import cuda_kernels
@@ -22,13 +22,13 @@ class BlockList(NamedTuple):
 
 
 def list_blocks(listed: Tensor) -> BlockList:
-    """From a bool `[..., rows, columns]`: the listed blocks in ascending order, and then the others likewise."""
+    """Lists the true blocks of a bool `[..., rows, columns]` in ascending order, and then the others likewise."""
     order = torch.argsort(listed.to(torch.int8), dim=-1, descending=True, stable=True)
     return BlockList(listed.sum(-1, dtype=torch.int32).contiguous(), order.int().contiguous())
 
 
 def mark_blocks(blocks: BlockList, columns: int) -> tuple[Tensor, Tensor]:
-    """The inverse of `list_blocks`, and which rows are broken: they list a block that does not exist."""
+    """Returns the inverse of `list_blocks`, and which rows are broken: they list a block that does not exist."""
     counts, indices = blocks.counts[..., None], blocks.indices.long()
     counted = torch.arange(indices.shape[-1], device=indices.device) < counts
     valid = counted & (indices >= 0) & (indices < columns)
@@ -46,10 +46,10 @@ def kv_lists(mask: Any) -> tuple[BlockList, BlockList | None]:
 class Blocks(NamedTuple):
     """All that a call reads of a mask, ours or PyTorch's, besides its mod."""
 
-    tensors: Sequence[Tensor]  # the planes alone, or the partial blocks' counts and indices and perhaps the full ones'
+    tensors: Sequence[Tensor]  # planes, or entries, or the counts and indices of the partial and perhaps full blocks
     block_size: Pair
     unbuilt: str = ""  # which of "B" and "H" were None when it was created
-    tiles: TileMap | None = None  # kept from call to call, with what back ends derive, while nobody else has the planes
+    tiles: TileMap | None = None  # of the planes, if it is at hand
 
 
 def check_is_mask(mask: Any) -> None:
@@ -57,13 +57,17 @@ def check_is_mask(mask: Any) -> None:
         raise TypeError(f"block_mask must be a BlockMask, as create_block_mask returns; got {type(mask).__name__}")
 
 
+def is_indexed(mask: Any) -> bool:
+    return getattr(mask, "_entries", None) is not None
+
+
 def blocks_of(mask: Any, lengths: Pair) -> Blocks:
-    ready: Any = None if torch.compiler.is_dynamo_compiling() else getattr(mask, "_blocks", None)
-    if ready is not None and not ready.tiles.is_exposed and mask.seq_lengths == lengths:
-        return ready
     planes, unbuilt = getattr(mask, "_planes", None), getattr(mask, "_unbuilt", "")
     if planes is not None and mask.seq_lengths == lengths:
-        return Blocks((planes,), mask.BLOCK_SIZE, unbuilt)
+        tiles = None if torch.compiler.is_dynamo_compiling() else mask._tiles or mask._keep_tiles()
+        return Blocks((planes,), mask.BLOCK_SIZE, unbuilt, tiles)
+    if is_indexed(mask):
+        return Blocks((mask._entries,), mask.BLOCK_SIZE)
     partial, full = kv_lists(mask)
     return Blocks([*partial] if full is None else [*partial, *full], as_pair(mask.BLOCK_SIZE), unbuilt)
 
@@ -86,7 +90,7 @@ def on_grid(tensors: Sequence[Tensor], lengths: Pair, block_size: Pair) -> list[
 
 
 def pack(tensors: Sequence[Tensor], lengths: Pair, block_size: Pair) -> Tensor:
-    """The planes of lists that are `on_grid`."""
+    """Returns the planes of lists that are `on_grid`."""
     grid, device = grid_of(lengths, block_size), tensors[0].device
     if is_nvidia(device) and not raises_on(device):
         try:

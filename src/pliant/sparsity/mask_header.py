@@ -1,14 +1,14 @@
 """The generated headers that `build.cu` and `build.cpp` include."""
 
-from ..compiler.block_bounds import SPANS, block_bounds
-from ..compiler.graph import Axis
-from ..compiler.program import Program
-from ..compiler.render_c import C_TYPES, POSITION_ARGUMENTS, render_captures, render_function
+from ..compiler.ir.graph import Axis
+from ..compiler.ir.program import Program
+from ..compiler.passes.block_bounds import SPANS, block_bounds
+from ..compiler.render.c import C_TYPES, POSITION_ARGUMENTS, render_captures, render_function
 from .summaries import layouts_with_summaries
 
 
 def render_mask(program: Program) -> str:
-    """The mask and its block bounds as C++, over the program's captures followed by the summaries."""
+    """Returns the mask and its block bounds as C++, over the program's captures followed by the summaries."""
     bounds, layouts = block_bounds(program), layouts_with_summaries(program)
     block_arguments = ", ".join(f"int {name}" for name in ("b", "h", "q", "kv", *SPANS))
     return "\n".join(
@@ -23,7 +23,10 @@ def render_mask(program: Program) -> str:
 
 
 def render_terms(program: Program) -> str:
-    """`for_each_term` visits each term's side, its function of a position, and its summaries with their strides."""
+    """Renders a mask's terms as C++.
+
+    `for_each_term` visits each term's side, its function of a position, and its summaries with their strides.
+    """
     functions, visits = [], []
     for n, term in enumerate(block_bounds(program).terms):
         functions.append(render_function(f"term{n}", "int b, int h, int q, int kv", term, program.layouts))

@@ -1,13 +1,13 @@
 """The form of a mask that kernels read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import LengthMismatchError
+from ..torch_internals import writes_to
 
 WORD = 32  # blocks in one word of a plane
 
@@ -30,13 +30,12 @@ def grid_of(lengths: Pair, block_size: Pair) -> Pair:
 
 
 def clipped(block_size: Pair, lengths: Pair) -> Pair:
-    """The same blocks, with no size beyond its length."""
+    """Returns the size of the same blocks, with no side beyond its length."""
     return min(block_size[0], lengths[0] or 1), min(block_size[1], lengths[1] or 1)
 
 
-@dataclass(eq=False)
 class TileMap:
-    """Two bits for each block, which never change once written.
+    """Two bits for each block, and the schedules that back ends derive from them.
 
         live  full
          0     0    skipped
@@ -48,23 +47,43 @@ class TileMap:
         planes: int32 `[B, H, query blocks, words, 2]`, contiguous: the live word, then the full word. Key block `j` is
             bit `j % 32` of word `j // 32`, and spare bits are zero. `B` and `H` may be 1, and then broadcast.
         block_size: `clipped` to the lengths.
-        derived: what back ends have computed from the planes, such as schedules, under keys of their own.
-        is_exposed: whether a user has been given the planes, and may write to them. No later call gets this tile map.
     """
 
-    planes: Tensor
-    lengths: Pair
-    block_size: Pair
-    derived: dict[Any, Any] = field(default_factory=dict)
-    is_exposed: bool = False
+    def __init__(self, planes: Tensor, lengths: Pair, block_size: Pair) -> None:
+        self.planes, self.lengths, self.block_size = planes, lengths, block_size
+        self.slices: Pair = planes.shape[0], planes.shape[1]
+        self.forget_schedules()
 
     @property
     def grid(self) -> Pair:
         return grid_of(self.lengths, self.block_size)
 
+    def forget_schedules(self) -> None:
+        self._kept: dict[Any, Any] = {}
+        self._captured: tuple[Any, dict[Any, Any]] = None, {}
+
+    def schedules(self, capture: int | None = 0) -> dict[Any, Any]:
+        """Returns where a back end keeps what it derives. That is ready only on its stream, so key it by the stream.
+
+        Nothing is kept for planes that have ever been written in place, since a graph's replay may repeat the write
+        unseen. The calls in one graph share with each other alone: the mask may die before the graph does, and what a
+        graph computes is not there until it is replayed.
+
+        Args:
+            capture: the number of the graph that is being captured, 0 if there is none, or None if it has no number.
+        """
+        writes = writes_to(self.planes)
+        if capture == 0:
+            return {} if writes else self._kept
+        if capture is None or writes < 0:
+            return {}
+        if self._captured[0] != (capture, writes):
+            self._captured = (capture, writes), {}
+        return self._captured[1]
+
 
 def compact(x: Tensor) -> Tensor:
-    """With the batch and the heads back at size 1 where they are expanded."""
+    """Returns a view with the batch and the heads back at size 1 where they are expanded."""
     for dimension in 0, 1:
         if x.stride(dimension) == 0 and x.shape[dimension] > 1:
             x = x.narrow(dimension, 0, 1)
@@ -72,7 +91,7 @@ def compact(x: Tensor) -> Tensor:
 
 
 def flat_size(lengths: Pair, block_size: Pair) -> int:
-    """Outside a `TileMap`, planes are flat: `[B, H, flat_size]`, and may be expanded along the batch and the heads.
+    """Returns the last size of flat planes, `[B, H, flat_size]`, which is their form outside a `TileMap`.
 
     Tracers specialise on a dimension of 1, as the rows and the words of a short mask are. A flat size is never 1.
     """
@@ -104,7 +123,7 @@ def empty_planes(slices: Pair, grid: Pair, device: torch.device) -> Tensor:
 
 
 def pack_planes(live: Tensor, full: Tensor) -> Tensor:
-    """From two bool tensors `[..., key blocks]` to planes."""
+    """Packs two bool tensors `[..., key blocks]` into planes."""
     words = ceil_div(live.shape[-1], WORD)
     bits = torch.nn.functional.pad(torch.stack([live, full], -2), (0, words * WORD - live.shape[-1]))
     shifted = bits.unflatten(-1, (words, WORD)).int() << torch.arange(WORD, dtype=torch.int32, device=live.device)
@@ -112,15 +131,13 @@ def pack_planes(live: Tensor, full: Tensor) -> Tensor:
 
 
 def trimmed(planes: Tensor, columns: int) -> Tensor:
-    """A copy whose spare bits are zero."""
-    result = planes.clone()
-    if columns % WORD:
-        result[..., -1, :] &= (1 << columns % WORD) - 1
-    return result
+    """Returns a copy whose spare bits are zero."""
+    used = (columns - WORD * torch.arange(planes.shape[-2], device=planes.device)).clamp(max=WORD)
+    return planes & ((1 << used) - 1).int()[:, None]
 
 
 def unpack_planes(planes: Tensor, columns: int) -> tuple[Tensor, Tensor]:
-    """From planes to the bool tensors `live` and `full`, `[..., columns]`."""
+    """Unpacks planes into the bool tensors `live` and `full`, `[..., columns]`."""
     bits = planes.transpose(-1, -2)[..., None] >> torch.arange(WORD, dtype=torch.int32, device=planes.device) & 1
     live, full = bits.flatten(-2)[..., :columns].bool().unbind(-2)
     return live, full

@@ -6,13 +6,13 @@ import math
 import torch
 from torch import Tensor
 
-from ..compiler.block_bounds import SPANS, block_bounds
 from ..compiler.dense import DenseMod
+from ..compiler.passes.block_bounds import SPANS, block_bounds
 from .summaries import Geometry, summarise
 from .tile_map import empty_planes, pack_planes
 
 _AT_ONCE = 2**20  # blocks bounded, or positions evaluated
-_PATCH = 1024  # a longer side of a block is evaluated in parts
+_CHUNK = 1024  # a longer side of a block is evaluated in parts
 
 
 def build_planes(mask: DenseMod, geometry: Geometry) -> Tensor:
@@ -34,7 +34,7 @@ class _Classifier:
             self.summarised = mask.mods._replace(captures=mask.mods.captures + summaries)
 
     def __call__(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        """`live` and `full`, `[B, H, rows, columns]`."""
+        """Returns `live` and `full`, `[B, H, rows, columns]`."""
         (q_len, kv_len), (q_size, kv_size) = self.geometry.lengths, self.geometry.block_size
         q_last, kv_last = ((rows + 1) * q_size).clamp(max=q_len) - 1, ((columns + 1) * kv_size).clamp(max=kv_len) - 1
         spans = rows * q_size, q_last, columns * kv_size, kv_last
@@ -42,7 +42,7 @@ class _Classifier:
         full, live = (
             x.expand(shape).clone(memory_format=torch.contiguous_format) for x in self._bound(rows, columns, spans)
         )
-        per_block = min(q_size, q_len, _PATCH) * min(kv_size, kv_len, _PATCH)
+        per_block = min(q_size, q_len, _CHUNK) * min(kv_size, kv_len, _CHUNK)
         for undecided in (live & ~full).nonzero().split(max(1, _AT_ONCE // per_block)):
             b, h, row, column = undecided.unbind(1)
             live[b, h, row, column], full[b, h, row, column] = self._evaluate(b, h, rows[row, 0], column)
@@ -58,7 +58,7 @@ class _Classifier:
     def _evaluate(self, b: Tensor, h: Tensor, row: Tensor, column: Tensor) -> tuple[Tensor, Tensor]:
         """Whether any, and whether all, positions of each of some blocks are visible and sound."""
         some, every = torch.zeros_like(b, dtype=torch.bool), torch.ones_like(b, dtype=torch.bool)
-        for q, kv in itertools.product(self._patches(row, 0), self._patches(column, 1)):
+        for q, kv in itertools.product(self._chunks(row, 0), self._chunks(column, 1)):
             positions = b[:, None, None], h[:, None, None], q[:, :, None], kv[:, None, :]
             shape = len(b), q.shape[1], kv.shape[1]
             visible, poisoned = self.mask.visibility(positions, some.new_ones(()))
@@ -66,7 +66,7 @@ class _Classifier:
             every &= (visible & ~poisoned).expand(shape).all((1, 2))
         return some, every
 
-    def _patches(self, blocks: Tensor, side: int) -> tuple[Tensor, ...]:
+    def _chunks(self, blocks: Tensor, side: int) -> tuple[Tensor, ...]:
         size, length = self.geometry.block_size[side], self.geometry.lengths[side]
         within = torch.arange(min(size, length), device=blocks.device)
-        return (blocks[:, None] * size + within).clamp(max=length - 1).split(_PATCH, dim=1)
+        return (blocks[:, None] * size + within).clamp(max=length - 1).split(_CHUNK, dim=1)

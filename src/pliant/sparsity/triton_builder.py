@@ -4,10 +4,10 @@ import functools
 
 from torch import Tensor
 
-from ..compiler.block_bounds import SPANS, block_bounds
 from ..compiler.dense import DenseMod
-from ..compiler.program import Program
-from ..compiler.render_triton import POSITION, pack_captures, render_function, render_module, rounds_every_step
+from ..compiler.ir.program import Program
+from ..compiler.passes.block_bounds import SPANS, block_bounds
+from ..compiler.render.triton import POSITION, pack_captures, render_function, render_module, rounds_every_step
 from ..errors import ToolchainError
 from .summaries import Geometry, layouts_with_summaries, summarise
 from .tile_map import empty_planes
@@ -21,7 +21,7 @@ except ImportError as error:
 
 @functools.lru_cache(maxsize=1024)
 def _rendered(program: Program) -> tuple[Functions, Options]:
-    """The mask and its block bounds, over the program's captures followed by the summaries."""
+    """Returns the mask and its block bounds, over the program's captures followed by the summaries."""
     bounds, layouts = block_bounds(program), layouts_with_summaries(program)
     sources = [
         render_function("visible", POSITION, program.visible, layouts),

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ..runtime.triton_launcher import Int32
 
-_PATCH_ROWS, _PATCH_COLUMNS = tl.constexpr(8), tl.constexpr(128)
+_CHUNK_ROWS, _CHUNK_COLUMNS = tl.constexpr(8), tl.constexpr(128)
 
 
 class Grid(NamedTuple):
@@ -23,7 +23,7 @@ class Grid(NamedTuple):
 
 @triton.jit
 def _span(block: tl.tensor, size: tl.tensor, length: tl.tensor) -> tl.tuple:
-    """The block's first and last position."""
+    """Returns the block's first and last position."""
     return block * size, block * size + tl.minimum(size, length - block * size) - 1
 
 
@@ -31,16 +31,19 @@ def _span(block: tl.tensor, size: tl.tensor, length: tl.tensor) -> tl.tuple:
 def _evaluate(
     captures: tl.tuple, b: tl.tensor, h: tl.tensor, queries: tl.tuple, keys: tl.tuple, mods: tl.constexpr
 ) -> tl.tuple:
-    """1 if some position is visible, and 1 if all are visible and sound. A partial block mostly shows itself early."""
+    """Returns 1 if some position is visible, and 1 if all are visible and sound.
+
+    A partial block mostly shows itself early.
+    """
     some, every, row = 0, 1, queries[0]
     while (row <= queries[1]) & ((some == 0) | (every == 1)):
-        q = tl.minimum(row + tl.arange(0, _PATCH_ROWS), queries[1])[:, None]
-        for column in range(keys[0], keys[1] + 1, _PATCH_COLUMNS):
-            kv = tl.minimum(column + tl.arange(0, _PATCH_COLUMNS), keys[1])[None, :]
-            visible = tl.broadcast_to(mods.visible(captures, b, h, q, kv), (_PATCH_ROWS, _PATCH_COLUMNS))
+        q = tl.minimum(row + tl.arange(0, _CHUNK_ROWS), queries[1])[:, None]
+        for column in range(keys[0], keys[1] + 1, _CHUNK_COLUMNS):
+            kv = tl.minimum(column + tl.arange(0, _CHUNK_COLUMNS), keys[1])[None, :]
+            visible = tl.broadcast_to(mods.visible(captures, b, h, q, kv), (_CHUNK_ROWS, _CHUNK_COLUMNS))
             some |= tl.max(visible.to(tl.int32))
             every &= tl.min((visible & ~mods.poisoned(captures, b, h, q, kv)).to(tl.int32))
-        row += _PATCH_ROWS
+        row += _CHUNK_ROWS
     return some, every
 
 
@@ -51,7 +54,7 @@ def _word(flags: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def build(planes: tl.tensor, grid: Grid, captures: tl.tuple, mods: tl.constexpr) -> None:
-    """A program makes one word: it bounds 32 blocks, and then evaluates each that is left undecided."""
+    """Makes one word: bounds 32 blocks, and then evaluates each that is left undecided."""
     word = tl.program_id(0)
     first_column, row, owner = word % grid.words * 32, word // grid.words % grid.rows, word // grid.words // grid.rows
     b, h = owner // grid.heads, owner % grid.heads

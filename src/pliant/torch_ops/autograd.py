@@ -1,142 +1,181 @@
-"""Makes a request differentiable in its inputs, captures and sinks, and lets `torch.func` transform it."""
+"""Makes a call differentiable to any order in its inputs, captures and sinks, and lets `torch.func` transform it."""
 
-from typing import Any, NoReturn
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends import reference
-from ..backends.problem import Outputs, Upstream
-from ..torch_internals import hidden_from_dynamo, in_forward_mode, is_transforming, values_are_unknown
+from ..backends.differentiation import LSE, OUT, Differentiation, Step
+from ..backends.sinks import with_sinks
+from ..backends.spec import SINKS, TENSORS, Inputs, Outputs, Settings, Trained, Upstream
+from ..torch_internals import (
+    direct_apply,
+    has_legacy_batch,
+    hidden_from_dynamo,
+    is_transforming,
+    outer_forward_mode,
+    over_legacy_batch,
+)
+from . import dispatch
+from .folding import Folding
 from .operators import one_at_a_time
-from .request import Request
-
-_NEEDS_REFERENCE = 'needs an eager call with kernel_options={"BACKEND": "REFERENCE"}'
 
 
-def attend(request: Request) -> Outputs:
-    tensors = request.tensors
+def attend(settings: Settings, inputs: Inputs) -> Outputs:
     if is_transforming():
-        if in_forward_mode() and request.options.get("BACKEND") == "REFERENCE" and not values_are_unknown():
-            return reference.forward(request.problem())  # PyTorch differentiates each of its operations
-        return Outputs(*_Attention.apply(_Shell(request), request.planes, *tensors))
+        # Added afterwards, sinks need no rule of their own for tangents or for samples.
+        tensors, rest = inputs._replace(sinks=None).split()
+        outputs = Outputs(*_Attention.apply(_Call(settings, rest, Differentiation(len(tensors))), *tensors))
+        return outputs if inputs.sinks is None else with_sinks(outputs, inputs.sinks)
     if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor.requires_grad:
-                return Outputs(*_PlainAttention.apply(_Shell(request), request.planes, *tensors))
-    return request.forward()
+        tensors, rest = inputs.split()
+        trained = _trained((False, *[x is not None and x.requires_grad for x in tensors]))
+        if trained is not None:
+            return Outputs(*_apply_eagerly((settings, inputs, trained, rest), *tensors))
+    return dispatch.forward(settings, inputs)
 
 
-def refuse_forward_mode() -> NoReturn:
-    raise NotImplementedError(f"a forward-mode derivative of pliant.flex_attention {_NEEDS_REFERENCE}")
+@functools.lru_cache(maxsize=256)
+def _trained(needs_input_grad: tuple[bool, ...]) -> Any:
+    """Returns a `Trained`, or None if nothing needs a gradient. The first input is the one that is not a tensor."""
+    needs = needs_input_grad[1:]
+    slots = tuple([slot for slot, is_needed in enumerate(needs[TENSORS:]) if is_needed])
+    return Trained(slots, needs[SINKS]) if any(needs) else None
 
 
-class _Shell:
-    """A request less the tensors that autograd tracks, so that saved-tensor hooks and checkpointing can free those."""
+def _save(ctx: Any, settings: Settings, rest: Any, tensors: Sequence[Any], outputs: Sequence[Any]) -> None:
+    ctx.settings, ctx.rest, (out, lse, max_scores) = settings, rest, outputs
+    ctx.save_for_backward(out, lse, *tensors)
+    ctx.set_materialize_grads(False)
+    if max_scores is not None:
+        ctx.mark_non_differentiable(max_scores)
 
-    def __init__(self, request: Request) -> None:
-        self.scale, self.trace, self.blocks = request.scale, request.trace._replace(captures=()), request.blocks
-        self.wants_max, self.options = request.wants_max, request.options
-        self.dropout, self.has_sinks = request.dropout, request.sinks is not None
 
-    def filled(self, planes: Any, query: Tensor, key: Tensor, value: Tensor, *captures: Tensor) -> Request:
-        """From the planes and `Request.tensors`."""
-        blocks, dropout, sinks = self.blocks, self.dropout, None
-        if dropout is not None:
-            captures, dropout = captures[:-1], dropout._replace(seeds=captures[-1])
-        if self.has_sinks:
-            captures, sinks = captures[:-1], captures[-1]
-        if blocks is not None and planes is not blocks.tensors[0]:  # a transform has unwrapped them
-            blocks = blocks._replace(tensors=(planes,), tiles=None)
-        trace = self.trace._replace(captures=captures)
-        return Request(query, key, value, self.scale, trace, blocks, self.wants_max, self.options, dropout, sinks)
+@hidden_from_dynamo
+def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    if torch.is_grad_enabled() or is_transforming() or has_legacy_batch(grad_lse if grad_out is None else grad_out):
+        call = _Call(ctx.settings, ctx.rest, Differentiation(len(saved) - 2))
+        return None, *call.gradients(saved, ctx.needs_input_grad[1:], (grad_out, grad_lse))
+    trained = _trained(ctx.needs_input_grad)
+    upstream = Upstream(saved[0], saved[1], torch.zeros_like(saved[0]) if grad_out is None else grad_out, grad_lse)
+    grads = dispatch.backward(ctx.settings, Inputs.joined(saved[2:], ctx.rest), trained, upstream)
+    by_slot: list[Tensor | None] = [None] * (len(saved) - 2 - TENSORS)
+    for place, slot in enumerate(trained.slots):
+        by_slot[slot] = grads.captures[place]
+    return None, grads.query, grads.key, grads.value, grads.sinks, None, None, *by_slot
+
+
+class _EagerAttention(torch.autograd.Function):
+    """The rule without `setup_context`, which only `torch.func` needs, and which makes each call slower."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Any) -> tuple[Tensor | None, ...]:
+        settings, inputs, trained, rest = call
+        outputs = dispatch.forward(settings, inputs, trained)
+        _save(ctx, settings, rest, tensors, outputs)
+        return outputs
+
+    backward = staticmethod(_backward)
+
+
+_apply_eagerly = direct_apply(_EagerAttention)
+
+
+class _Call:
+    """A call or a derivative of it, less its tensors. Were it a tuple, a transform would walk all through it.
+
+    What its methods take as `saved` is the output, lse and then the tensors. The first two only spare a fused pass some
+    work, so no derivative goes through them.
+    """
+
+    def __init__(self, settings: Settings, rest: tuple[Any, ...], how: Differentiation) -> None:
+        self.settings, self.rest, self.how = settings, rest, how
+
+    def gradients(self, saved: Sequence[Any], needs: Sequence[bool], grads: Sequence[Any]) -> list[Tensor | None]:
+        step = Step(tuple(place for place, is_needed in enumerate(needs) if is_needed), _places(grads))
+        found = dict(zip(step.sources, self._after(step, saved, grads), strict=True)) if step.seeded else {}
+        return [found.get(place) for place in range(len(needs))]
+
+    def tangents(self, saved: Sequence[Any], tangents: Sequence[Any]) -> tuple[Tensor, ...]:
+        with outer_forward_mode(saved) as primals:
+            return self._after(Step(_places(tangents)), primals, tangents)
+
+    def _after(self, step: Step, saved: Sequence[Any], seeds: Sequence[Any]) -> tuple[Tensor, ...]:
+        call, (out, lse, *tensors) = _Call(self.settings, self.rest, self.how.then(step)), saved
+        run = functools.partial(_Derivative.apply, call, out.detach(), lse.detach(), *tensors)
+        seeds = [x for x in seeds if x is not None]
+        return over_legacy_batch(run, seeds) if any(map(has_legacy_batch, seeds)) else run(*seeds)
+
+    def folded(self, folding: Folding) -> "_Call | None":
+        is_possible = folding.is_possible(self.settings, self.rest[-1])
+        return _Call(*folding.call(self.settings, self.rest), self.how) if is_possible else None
+
+
+def _places(tensors: Sequence[Tensor | None]) -> tuple[int, ...]:
+    return tuple(place for place, x in enumerate(tensors) if x is not None)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     @hidden_from_dynamo
-    def forward(shell: _Shell, *tensors: Any) -> tuple[Tensor | None, ...]:
-        return tuple(shell.filled(*tensors).forward())
+    def forward(call: _Call, *tensors: Any) -> tuple[Tensor | None, ...]:
+        return tuple(dispatch.forward(call.settings._replace(wants_lse=True), Inputs.joined(tensors, call.rest)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        (ctx.shell, ctx.planes, *tensors), (out, lse, max_scores) = inputs, output
-        ctx.save_for_backward(out, lse, *tensors)
+        ctx.call = call = inputs[0]
+        _save(ctx, call.settings, call.rest, inputs[1:], output)
+        ctx.save_for_forward(*output[:2], *inputs[1:])
+
+    backward = staticmethod(_backward)
+
+    @staticmethod
+    @hidden_from_dynamo
+    def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Tensor | None, ...]:
+        return *ctx.call.tangents(ctx.saved_tensors, tangents), None
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, call: _Call, *tensors: Any) -> tuple[Any, Any]:
+        folding = Folding(info.batch_size, call.how, tensors, in_dims[1:])
+        if (folded := call.folded(folding)) is None:
+            return one_at_a_time(_Attention.apply, info.batch_size, in_dims, (call, *tensors))
+        outputs = [None if x is None else folding.unfold(x, OUT) for x in _Attention.apply(folded, *folding.inputs())]
+        return tuple(outputs), tuple(None if x is None else 0 for x in outputs)
+
+
+class _Derivative(torch.autograd.Function):
+    """Any derivative of a call. Its own derivatives are the same function, with one more step."""
+
+    @staticmethod
+    @hidden_from_dynamo
+    def forward(call: _Call, out: Tensor, lse: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
+        inputs, seeds = Inputs.joined(tensors[: call.how.inputs], call.rest), tensors[call.how.inputs :]
+        return tuple(dispatch.derivative(call.settings, inputs, call.how, out, lse, seeds))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        ctx.call = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+        ctx.save_for_forward(*inputs[1:])
         ctx.set_materialize_grads(False)
-        if max_scores is not None:
-            ctx.mark_non_differentiable(max_scores)
 
     @staticmethod
     @hidden_from_dynamo
-    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        out, lse, *tensors = ctx.saved_tensors
-        needed = ctx.needs_input_grad[5:]
-        trained = tuple(slot for slot, is_needed in enumerate(needed) if is_needed)
-        grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-        step = _AttentionBackward.apply if torch.is_grad_enabled() or is_transforming() else _AttentionBackward.forward
-        grads = iter(step(ctx.shell, trained, out, lse, grad_out, grad_lse, ctx.planes, *tensors))
-        return None, None, *(next(grads) if is_needed else None for is_needed in (True, True, True, *needed))
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        refuse_forward_mode()
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, *arguments: Any) -> tuple[Any, Any]:
-        return one_at_a_time(_Attention.apply, info.batch_size, in_dims, arguments)
-
-
-class _PlainAttention(torch.autograd.Function):
-    """The same without `setup_context`, for which each call would inspect a signature. Only `torch.func` needs it."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor | None, ...]:
-        output = _Attention.forward(*inputs)
-        _Attention.setup_context(ctx, inputs, output)
-        return output
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, None, *ctx.call.gradients(ctx.saved_tensors, ctx.needs_input_grad[3:], grads)
 
     @staticmethod
     @hidden_from_dynamo
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() and ctx.shell.options.get("BACKEND") == "REFERENCE" and not values_are_unknown():
-            return None, None, *_differentiable_gradients(ctx, grads[:2])
-        return _Attention.backward(ctx, *grads)
-
-
-def _differentiable_gradients(ctx: Any, grads: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-    """For `create_graph=True`: runs the reference's forward pass again, with autograd following each operation."""
-    tensors = [x.view_as(x) for x in ctx.saved_tensors[2:]]  # so that inputs which alias each get their own gradient
-    outputs = reference.forward(ctx.shell.filled(ctx.planes, *tensors).problem())
-    pairs = [(x, grad) for x, grad in zip(outputs[:2], grads, strict=True) if grad is not None and x.requires_grad]
-    if not pairs:
-        return [None] * len(tensors)
-    trained = [x for x in tensors if x.requires_grad]
-    ends, seeds = zip(*pairs, strict=True)
-    found = iter(torch.autograd.grad(ends, trained, seeds, create_graph=True, allow_unused=True))
-    return [next(found) if x.requires_grad else None for x in tensors]
-
-
-class _AttentionBackward(torch.autograd.Function):
-    """A function of its own, so that a second derivative raises where it would otherwise be a silent zero."""
+    def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor, ...]:
+        return ctx.call.tangents(ctx.saved_tensors, tangents[3:])
 
     @staticmethod
-    def forward(shell: _Shell, trained: tuple[int, ...], *tensors: Any) -> tuple[Tensor, ...]:
-        out, lse, grad_out, grad_lse, *inputs = tensors
-        request = shell.filled(*inputs)
-        trains_sinks = shell.has_sinks and len(request.trace.captures) in trained  # they follow the captures
-        slots = trained[:-1] if trains_sinks else trained
-        return request.backward(Upstream(out, lse.contiguous(), grad_out, grad_lse, slots, trains_sinks))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        """Nothing is saved."""
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise NotImplementedError(f"a second derivative of pliant.flex_attention {_NEEDS_REFERENCE}, by torch.autograd")
-
-    jvp = backward
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, *arguments: Any) -> tuple[Any, Any]:
-        return one_at_a_time(_AttentionBackward.apply, info.batch_size, in_dims, arguments)
+    def vmap(info: Any, in_dims: Any, call: _Call, *tensors: Any) -> tuple[Any, Any]:
+        folding = Folding(info.batch_size, call.how, tensors[2:], in_dims[3:])
+        if (folded := call.folded(folding)) is None:
+            return one_at_a_time(_Derivative.apply, info.batch_size, in_dims, (call, *tensors))
+        results = _Derivative.apply(folded, *map(folding.fold, tensors, in_dims[1:], (OUT, LSE)), *folding.inputs())
+        return tuple(map(folding.unfold, results, folding.results)), (0,) * len(results)

@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..backends.problem import Outputs, score_type
-from ..compiler.symbols import Traced
-from ..compiler.tracer import Mod
+from ..backends.spec import Outputs, Settings, score_type
+from ..compiler.trace.symbols import Traced
+from ..compiler.trace.tracer import Mod
 from ..compiler.untraced import subscript_on_device
 from ..errors import warn_once
 from ..sparsity.lists import Blocks
-from . import masks
-from .call import Call
+from ..torch_internals import at_dual_level, dual_level
+from . import masks, tracing
+from .dispatch import is_dtensor
+from .recorded_mod import Placeholder, RecordedMod
 
 try:
     from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as with_side_effects
@@ -34,13 +36,13 @@ except ImportError as error:
 _Kind = tuple[torch.dtype, bool]  # of a mod's argument: its dtype, and whether it requires a gradient
 
 
-def attend(call: Call, wants_max: bool) -> Outputs:
-    query, key, value, scale, score_mod, mask_mod, blocks, options, dropout_p, sinks = call
-    arguments = query, key, value, scale, None if blocks is None else blocks[:3], options, dropout_p, sinks, wants_max
+def attend(call: tracing.Call) -> Outputs:
+    query, key, value, scale, score_mod, mask_mod, blocks, settings, *others = call
+    arguments = dual_level(), query, key, value, scale, None if blocks is None else blocks[:3], settings[:], *others
     # Dynamo drops the backward of an `autograd.Function` whose arguments need no gradient.
     score = score_type(query.dtype), query.requires_grad or key.requires_grad
     out, lse, *rest = _with_mods(_attend, [(score_mod, score), (mask_mod, None)], query, arguments)
-    return Outputs(out, lse, rest[0] if wants_max else None)
+    return Outputs(out, lse, rest[0] if settings.wants_max else None)
 
 
 def build(mask_mod: Mod, like: Tensor, *arguments: Any) -> Tensor:
@@ -56,15 +58,23 @@ def build_dense(mod: Mod, like: Tensor, extents: Any, is_score_mod: bool) -> Ten
 
 
 def _as_mod(mod: Any) -> Any:
-    """While Dynamo finds a node's shapes, a mod is just its 0-d result, which may require a gradient."""
+    """Returns a mod as a function.
+
+    While Dynamo finds a node's shapes, a mod is just its 0-d result, which may require a gradient.
+    """
     return (lambda *_: mod) if isinstance(mod, Tensor) else mod
 
 
 @torch.compiler.allow_in_graph
 def _attend(score_mod: Any, mask_mod: Any, *arguments: Any) -> tuple[Tensor, ...]:
-    query, key, value, scale, blocks, *rest, wants_max = arguments
-    call = Call(query, key, value, scale, _as_mod(score_mod), _as_mod(mask_mod), blocks and Blocks(*blocks), *rest)
-    return tuple(x for x in call.run(wants_max) if x is not None)[: 2 + wants_max]
+    level, query, key, value, scale, blocks, fields, *rest = arguments
+    mods, settings = (_as_mod(score_mod), _as_mod(mask_mod)), Settings(*fields)._replace(wants_lse=True)
+    call = tracing.Call(query, key, value, scale, *mods, blocks and Blocks(*blocks), settings, *rest)
+    with at_dual_level(level):
+        outputs = tracing.attend(call)
+    if settings.weights:  # a subgraph may not return its own input
+        return outputs.out, outputs.lse.clone()
+    return tuple(x for x in outputs if x is not None)[: 2 + settings.wants_max]
 
 
 @torch.compiler.allow_in_graph
@@ -80,7 +90,9 @@ def _build_dense(mod: Any, *arguments: Any) -> Tensor:
 @torch.compiler.allow_in_graph
 def _subscript(table: Any, key: Any) -> Any:
     parts = key if isinstance(key, tuple) else (key,)
-    return table[key] if any(isinstance(x, Traced) for x in (table, *parts)) else subscript_on_device(table, key)
+    if any(isinstance(x, Traced) for x in (table, *parts)):
+        return table[key]
+    return subscript_on_device(table.full_tensor() if is_dtensor(table) else table, key)
 
 
 @torch.compiler.allow_in_graph
@@ -107,7 +119,10 @@ def _with_mods(node: Callable[..., Any], mods: Sequence[tuple[Any, Any]], like: 
 
 
 def _record(mod: Mod, score: _Kind | None, device: torch.device) -> Tensor:
-    """`dynamo_bypassing_wrapper(f, g)` traces `g`, and leaves `f(subgraph)(*operands)` in the graph."""
+    """Records a mod as a subgraph.
+
+    `dynamo_bypassing_wrapper(f, g)` traces `g`, and leaves `f(subgraph)(*operands)` in the graph.
+    """
     kinds = ([] if score is None else [score]) + [(torch.int64, False)] * 4
 
     def make_arguments() -> tuple[Tensor, ...]:
@@ -141,17 +156,9 @@ def _enter_a_mode() -> None:
 # ---- Running what was recorded
 
 
-class _Placeholder:
-    def __init__(self, position: int) -> None:
-        self.position = position
-
-
 def _placeholders(_: Any) -> Callable[..., Any]:
-    return lambda *_: [_Placeholder(position) for position in range(5)]
+    return lambda *_: [Placeholder(position) for position in range(5)]
 
 
 def _as_function(subgraph: Callable[..., Any]) -> Callable[..., Any]:
-    def close_over(*operands: Any) -> tuple[Mod]:
-        return (lambda *args: subgraph(*[args[x.position] if type(x) is _Placeholder else x for x in operands])[0],)
-
-    return close_over
+    return lambda *operands: (RecordedMod(subgraph, operands),)

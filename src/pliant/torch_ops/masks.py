@@ -5,28 +5,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compiler import serial
+from ..compiler.binding import on_device
 from ..compiler.dense import DenseMod, warn_untraceable
-from ..compiler.graph import Axis
-from ..compiler.program import Extents, on_device
-from ..compiler.tape import Trace, mask_inputs
-from ..compiler.tracer import Mod, trace
+from ..compiler.ir.program import Extents
+from ..compiler.trace import serial
+from ..compiler.trace.tape import Trace, mask_inputs
+from ..compiler.trace.tracer import Mod, trace
 from ..errors import UntraceableError
 from ..sparsity import lists
-from ..sparsity.build import build_planes
-from ..sparsity.summaries import Geometry
+from ..sparsity.build import planes_of
 from ..sparsity.tile_map import Pair, TileMap, clipped, pack_planes, tile_map_of
-from ..torch_internals import hidden_from_dynamo, is_transforming, values_are_unknown
+from ..torch_internals import are_plain, hidden_from_dynamo, is_transforming, is_zero, values_are_unknown
 from . import operators
-from .request import are_plain, check_local
+from .dispatch import check_local
 
 
 def _is_direct(*tensors: Tensor) -> bool:
-    return are_plain(tensors) and not is_transforming() and not tensors[0].is_meta
+    return are_plain(tensors) and not is_transforming()
 
 
 def as_planes(blocks: lists.Blocks, lengths: Pair) -> lists.Blocks:
-    """What a mask's lists say at this moment."""
+    """Packs a mask's lists, as they are now, into planes."""
     tensors, block_size = lists.on_grid(blocks.tensors, lengths, blocks.block_size), blocks.block_size
     if _is_direct(*tensors):
         tiles = TileMap(lists.pack(tensors, lengths, block_size), lengths, clipped(block_size, lengths))
@@ -36,8 +35,10 @@ def as_planes(blocks: lists.Blocks, lengths: Pair) -> lists.Blocks:
 
 
 def read_mask(mask: Any) -> tuple[TileMap, str]:
-    """A mask's blocks as they are now, at its own lengths, and which of its batch and heads were left out."""
+    """Returns a mask's blocks as they are now, at its own lengths, and which of its batch and heads were left out."""
     lists.check_is_mask(mask)
+    if lists.is_indexed(mask):
+        raise NotImplementedError("`plot` and `ContextParallel` need a block mask, and do not take an index mask")
     blocks = lists.blocks_of(mask, mask.seq_lengths)
     planes = (as_planes(blocks, mask.seq_lengths) if len(blocks.tensors) > 1 else blocks).tensors[0]
     return tile_map_of(planes, (*planes.shape[:2], *mask.seq_lengths), blocks.block_size, planes.device), blocks.unbuilt
@@ -45,7 +46,9 @@ def read_mask(mask: Any) -> tuple[TileMap, str]:
 
 @hidden_from_dynamo
 def build(mask_mod: Mod, like: Tensor, extents: Extents, block_size: Pair, separate_full_blocks: bool) -> Tensor:
-    """Flat planes on the device of `like`, expanded along the batch and the heads where the mod does not read them."""
+    """Returns flat planes on the device of `like`, expanded along the batch and the heads where the mod does not read
+    them.
+    """
     with torch.no_grad():
         try:
             traced = trace(None, mask_mod, torch.float32, like.device)
@@ -56,14 +59,7 @@ def build(mask_mod: Mod, like: Tensor, extents: Extents, block_size: Pair, separ
             planes = _build_traced(on_device(traced, like.device), like, extents, block_size)
     if not separate_full_blocks:
         planes = planes * (torch.arange(planes.shape[2], device=planes.device) % 2 == 0)  # the live words alone
-    return planes if extents[:2] == (1, 1) else planes.expand(*extents[:2], -1)
-
-
-def planes_of(mask: DenseMod, extents: Extents, block_size: Pair) -> Tensor:
-    reads, (batch, heads, q_len, kv_len) = mask.reads(), extents
-    slices = batch if Axis.BATCH in reads else 1, heads if Axis.HEAD in reads else 1
-    sizes = clipped(block_size, (q_len + 1, kv_len + 1))
-    return build_planes(mask, Geometry(slices, (q_len, kv_len), sizes, mask.device)).flatten(2)
+    return planes if not values_are_unknown() and extents[:2] == (1, 1) else planes.expand(*extents[:2], -1)
 
 
 def _build_traced(traced: Trace, like: Tensor, extents: Extents, block_size: Pair) -> Tensor:
@@ -92,11 +88,13 @@ def _build_uncompiled(mask_mod: Mod, like: Tensor, extents: Extents, block_size:
 @hidden_from_dynamo
 def build_dense(mod: Mod, like: Tensor, extents: Extents, is_score_mod: bool) -> Tensor:
     device = like.device
+    dense = DenseMod(mod, extents, device, torch.float32 if is_score_mod else None)
+    torch.empty(extents, dtype=torch.bool, device=device)  # a result that cannot fit fails before memory is written
     positions = [torch.arange(n, device=device).view(-1, *[1] * (3 - axis)) for axis, n in enumerate(extents)]
-    everywhere = torch.ones(extents if 0 in extents else (), dtype=torch.bool, device=device)
+    everywhere = torch.ones(extents if any(map(is_zero, extents)) else (), dtype=torch.bool, device=device)
     if is_score_mod:
         zero = torch.zeros((), dtype=torch.float32, device=device)
-        visible = ~DenseMod(mod, extents, device, zero.dtype).score(zero, positions, everywhere).isneginf()
+        visible = ~dense.score(zero, positions, everywhere).isneginf()
     else:
-        visible, _ = DenseMod(mod, extents, device).visibility(positions, everywhere)
+        visible, _ = dense.visibility(positions, everywhere)
     return visible.expand(extents).clone(memory_format=torch.contiguous_format)

@@ -1,40 +1,38 @@
 """The `torch.library` operators, through which tracers, dispatch modes and tensor subclasses see pliant.
 
 Everything that a kernel reads is an argument here, so an outer compiler can neither free it early nor keep it stale.
-Exported programs name these schemas: one may gain an argument with a default, and change in no other way.
+Exported programs name these schemas, so one may gain an argument with a default, and change in no other way.
 
 `import pliant` registers them, so that such a program loads. To keep that quick, their bodies come on first use.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..sparsity.tile_map import flat_size
-
-_INPUTS = (
-    "Tensor query, Tensor key, Tensor value, Tensor? planes, SymInt[] block_size, "
-    "str program, Tensor[] captures, SymInt[] integers, Tensor[] scalars, float? scale, str settings, "
-    "Tensor? sinks=None, Tensor? seeds=None, int keep_below=0, float gain=1.0"
-)
-_UPSTREAM = "Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, int[] trained"
-_CAPTURES, SINKS, TRAINS_SINKS = 6, 11, 15  # places, counted from the query
+from ..torch_internals import flop_registries
+from .schema import INPUTS, UPSTREAM, Arguments
 
 
 def _define(name: str, schema: str) -> Any:
     def body(*args: Any) -> Any:
-        from . import kernels
+        from . import bodies
 
-        return getattr(kernels, name)(*args)
+        return getattr(bodies, name)(*args)
 
     tags = [torch.Tag.needs_exact_strides]  # the results' dimension order follows the arguments'
     return torch.library.custom_op(f"pliant::{name}", body, mutates_args=(), schema=schema, tags=tags)
 
 
-attention = _define("attention", f"({_INPUTS}) -> (Tensor, Tensor, Tensor)")
-attention_backward = _define("attention_backward", f"({_UPSTREAM}, {_INPUTS}, bool trains_sinks=False) -> Tensor[]")
+attention = _define("attention", f"({INPUTS}) -> (Tensor, Tensor, Tensor)")
+attention_backward = _define("attention_backward", f"({UPSTREAM}, {INPUTS}, bool trains_sinks=False) -> Tensor[]")
+attention_derivative = _define(
+    "attention_derivative", f"(Tensor out, Tensor lse, Tensor[] directions, str steps, {INPUTS}) -> Tensor[]"
+)
+attention_weights = _define("attention_weights", f"(Tensor lse, str per, {INPUTS}) -> Tensor")
 build_planes = _define(
     "build_planes",
     "(Tensor like, SymInt[] extents, SymInt[] block_size, "
@@ -43,29 +41,39 @@ build_planes = _define(
 pack_lists = _define("pack_lists", "(Tensor[] lists, SymInt[] extents, SymInt[] block_size) -> Tensor")
 
 
-def dimension_order(x: Tensor) -> list[int]:
-    """Outermost first. The strides of an expanded tensor say nothing, so it counts as contiguous."""
-    strides, dimensions = x.stride(), list(range(x.dim()))
-    if any(stride == 0 and size != 1 for size, stride in zip(x.shape, strides, strict=True)):
-        return dimensions
-    return sorted(dimensions, key=strides.__getitem__, reverse=True)
-
-
-def _empty_in_order_of(like: Tensor, shape: Sequence[int]) -> Tensor:
-    return torch.empty_permuted(shape, dimension_order(like), dtype=like.dtype, device=like.device)
-
-
 @attention.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The third result is the rows' maxima if the settings ask for them, and otherwise holds nothing of use."""
+    from .unbacked import empty_in_order_of
+
     lse = query.new_empty(query.shape[:3], dtype=torch.promote_types(query.dtype, torch.float32))
-    return _empty_in_order_of(query, (*query.shape[:3], value.shape[3])), lse, torch.empty_like(lse)
+    return empty_in_order_of(query, (*query.shape[:3], value.shape[3])), lse, torch.empty_like(lse)
 
 
 @attention_backward.register_fake
 def _(out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Any, trained: list[int], *inputs: Any) -> list[Tensor]:
-    others = [inputs[_CAPTURES][slot] for slot in trained] + ([inputs[SINKS]] if any(inputs[TRAINS_SINKS:]) else [])
-    return [_empty_in_order_of(x, x.shape) for x in inputs[:3]] + [x.new_empty(x.shape) for x in others]
+    from .unbacked import empty_in_order_of
+
+    arguments = Arguments(*inputs)
+    others = [arguments.captures[slot] for slot in trained] + ([arguments.sinks] if arguments.trains_sinks else [])
+    return [empty_in_order_of(x, x.shape) for x in inputs[:3]] + [x.new_empty(x.shape) for x in others]
+
+
+@attention_derivative.register_fake
+def _(out: Tensor, lse: Tensor, directions: list[Tensor], steps: str, *inputs: Any) -> list[Tensor]:
+    from ..backends.differentiation import Differentiation
+    from .unbacked import empty_in_order_of
+
+    models = Arguments(*inputs).models_of_results(Differentiation.from_json(steps), out, lse)
+    return [empty_in_order_of(x, x.shape) for x in models]
+
+
+@attention_weights.register_fake
+def _(lse: Tensor, per: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *_: Any) -> Tensor:
+    from ..backends.spec import weights_shape
+
+    shape = weights_shape(per, (*query.shape[:3], key.shape[2]), None if mask is None else mask.shape)
+    return lse.new_empty(shape, dtype=torch.float32)
 
 
 @build_planes.register_fake
@@ -82,33 +90,56 @@ def _(lists: list[Tensor], extents: Any, block_size: Any) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.constants = inputs[3:_CAPTURES], inputs[_CAPTURES + 1 : SINKS], inputs[SINKS + 1 :]
-    ctx.save_for_backward(*output[:2], *inputs[:3], inputs[SINKS], *inputs[_CAPTURES])
+    x = Arguments(*inputs)
+    ctx.save_for_backward(*output[:2], x.query, x.key, x.value, x.sinks, *x.captures)
+    ctx.constants = Arguments(*[None] * 3, *inputs[3:])._replace(sinks=None, captures=())  # type: ignore[arg-type]
     ctx.mark_non_differentiable(output[2])
 
 
 def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor, _: Tensor) -> tuple[Any, ...]:
-    (out, lse, query, key, value, sinks, *captures), (before, after, dropout) = ctx.saved_tensors, ctx.constants
-    trained = [slot for slot, is_needed in enumerate(ctx.needs_input_grad[_CAPTURES]) if is_needed]
-    trains_sinks = sinks is not None and ctx.needs_input_grad[SINKS]
-    inputs = query, key, value, *before, captures, *after, sinks, *dropout
-    grads = attention_backward(out, lse, grad_out, grad_lse, trained, *inputs, trains_sinks)
-    result = [[None] * len(needed) if isinstance(needed, list) else None for needed in ctx.needs_input_grad]
-    if trains_sinks:
-        result[SINKS] = grads.pop()
-    result[:3], by_slot = grads[:3], dict(zip(trained, grads[3:], strict=True))
-    result[_CAPTURES] = [by_slot.get(slot) for slot in range(len(captures))]
-    return tuple(result)
+    out, lse, query, key, value, sinks, *captures = ctx.saved_tensors
+    needs = Arguments(*ctx.needs_input_grad)
+    slots = [slot for slot, is_needed in enumerate(needs.captures) if is_needed]
+    tensors = {"query": query, "key": key, "value": value, "sinks": sinks, "captures": captures}
+    arguments = ctx.constants._replace(**tensors, trains_sinks=bool(needs.sinks))
+    found = attention_backward(out, lse, grad_out, grad_lse, slots, *arguments)
+    by_slot = dict(zip(slots, found[3:], strict=False))
+    grads = Arguments(*found[:3], *[[None] * len(x) if isinstance(x, list) else None for x in needs[3:]])
+    grads = grads._replace(
+        captures=list(map(by_slot.get, range(len(captures)))), sinks=found[-1] if needs.sinks else None
+    )
+    return grads[: len(ctx.needs_input_grad)]
 
 
 attention.register_autograd(_differentiate, setup_context=_save)
+
+
+# ---- FlopCounterMode. As for PyTorch's attention, the counts are dense: they ignore the mask and the mods.
+
+
+def _flops(inputs: tuple[Tensor, ...], qk_products: int, v_products: int) -> int:
+    (batch, heads, q_len, width), _, (_, _, kv_len, v_width) = (x.shape for x in inputs)
+    return 2 * batch * heads * q_len * kv_len * (qk_products * width + v_products * v_width)
+
+
+def register_flop_formulas() -> None:
+    """Tells the FLOP counter of the operators.
+
+    Importing the counter takes a third of a second, so formulas are registered only once something else has.
+    """
+    for registry in flop_registries():
+        registry.setdefault(torch.ops.pliant.attention, lambda *args, **_: _flops(args[:3], 1, 1))
+        registry.setdefault(torch.ops.pliant.attention_backward, lambda *args, **_: _flops(args[5:8], 3, 2))
+
+
+register_flop_formulas()
 
 
 # ---- vmap
 
 
 def one_at_a_time(function: Callable[..., Any], count: int, in_dims: Any, arguments: Any) -> tuple[Any, Any]:
-    """A vmap rule that loops. Mods see the batch index, so the mapped dimension cannot simply join the batch."""
+    """Applies a function to each sample, as a vmap rule. Calls of attention mostly do better, by `folding.py`."""
 
     def pick(x: Any, dim: Any, i: int) -> Any:
         if isinstance(dim, list):
@@ -124,5 +155,5 @@ def one_at_a_time(function: Callable[..., Any], count: int, in_dims: Any, argume
     return type(results[0])(stacked), type(results[0])(None if x is None else 0 for x in stacked)
 
 
-for _op in (attention, attention_backward, build_planes, pack_lists):
+for _op in (attention, attention_backward, attention_weights, build_planes, pack_lists):
     _op.register_vmap(lambda info, in_dims, *args, op=_op: one_at_a_time(op, info.batch_size, in_dims, args))

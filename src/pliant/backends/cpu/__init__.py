@@ -2,20 +2,32 @@
 
 from ...errors import ToolchainError
 from ...runtime import host
-from ..problem import Problem
-from .passes import backward, forward
+from ..spec import Choose, Plan, Spec
+from .passes import Backward, Forward, ForwardMode, Weights
 from .sources import listing
 
-__all__ = ["NAME", "backward", "forward", "listing", "unsupported"]
+__all__ = ["NAME", "describe", "listing", "plan", "unsupported"]
 
 NAME = "cpu"
 
 
-def unsupported(problem: Problem) -> str | None:
-    if not problem.query.is_cpu:
-        return f"the tensors are on {problem.query.device}"
+def unsupported(spec: Spec) -> str | None:
+    if spec.device.type != "cpu":
+        return f"the tensors are on {spec.device}"
     try:
         host.compiler()
     except ToolchainError as error:
         return str(error)
     return None
+
+
+def describe(spec: Spec) -> str:
+    return "vectorised tiles of gathered keys" if spec.settings.is_indexed else "vectorised tiles"
+
+
+def plan(spec: Spec, choose: Choose) -> Plan:
+    if spec.settings.weights:
+        return Weights(spec)
+    if spec.tangents is not None:
+        return ForwardMode(spec)
+    return Forward(spec) if spec.upstream is None else Backward(spec)

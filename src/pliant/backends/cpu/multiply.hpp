@@ -4,7 +4,7 @@
 // numbers that are both summed over. Words of A are broadcast; B and C are read a vector at a time.
 #pragma once
 #include "vector.hpp"
-#include "stored.h"  // generated: Stored, IS_BFLOAT16, HAS_AMX
+#include "pass.h"  // generated: Stored, IS_BFLOAT16, HAS_AMX, SOFTMAX
 
 #if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 constexpr bool PAIRED = IS_BFLOAT16;
@@ -147,6 +147,6 @@ template <int VECTORS> INLINE void multiply_panels(const Product p, int rows, in
 }
 
 // `columns` is rounded up to whole vectors.
-__attribute__((noinline)) static void multiply(const Product& product, int rows, int columns) {
+OUTLINED static void multiply(const Product& product, int rows, int columns) {
   multiply_panels<ON_AMX ? 2 : REGISTERS / 8>(product, rows, 0, columns);
 }

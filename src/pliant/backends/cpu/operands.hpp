@@ -121,7 +121,7 @@ inline Left pair_lanes(Matrix tile, int rows, int lanes, Matrix spare) {
 class Rows {
  public:
   Rows() = default;
-  Rows(Arena& arena, int capacity, int width)
+  OUTLINED Rows(Arena& arena, int capacity, int width)
       : width(width),
         rows(arena.take(capacity, pitch_for(words_in(width)))),
         pairs(PAIRED ? arena.take(capacity / 2, pitch_for(width)) : rows),
@@ -130,6 +130,11 @@ class Rows {
   void read(int place, const Tensor& tensor, i64 b, i64 h, int first, int number) {
     for (int i = 0; i < number; ++i) read_words(rows[place + i], tensor.row(b, h, first + i), tensor.step, width);
     count = place + number;
+  }
+
+  void gather(const Tensor& tensor, i64 b, i64 h, const int* positions, int number) {
+    for (int i = 0; i < number; ++i) read_words(rows[i], tensor.row(b, h, positions[i]), tensor.step, width);
+    count = number;
   }
 
   Left left_by_features() const { return left(rows); }

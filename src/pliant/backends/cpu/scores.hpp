@@ -1,65 +1,25 @@
-// Walks a mask, and makes the final scores of a tile.
+// Makes the final scores of a tile.
 #pragma once
-#include "problem.hpp"
+#include "walk.hpp"
 
-constexpr int WORD = 32;
-
-// Calls `visit(head, row)` for each row of blocks that a strip lies in.
-template <class Visit> INLINE void for_each_block_row(const Planes& planes, const Strip& strip, Visit visit) {
-  const int size = planes.q_size, first = strip.q / size, last = (strip.q + strip.queries - 1) / size;
-  for (int head = 0; head < strip.heads; ++head)
-    for (int row = first; row <= last; ++row) visit(head, row);
+// Calls `visit(window, lane)` for each window of a tile, with the lane at which it starts.
+template <class Visit> INLINE void for_each_window(const QueryTile& q_tile, Span keys, Visit visit) {
+  const int lanes = INDEXED ? q_tile.heads : q_tile.queries;
+  for (int head = 0; head < (INDEXED ? 1 : q_tile.heads); ++head)
+    visit(Window{q_tile.b, q_tile.h + head, q_tile.q, keys.first, lanes, keys.count, keys.positions()}, head * lanes);
 }
 
-inline u32 blocks_in_use(const Planes& planes, const Band& band, i64 word) {
-  u32 used = 0;
-  for (int i = 0; i < band.count; ++i) {
-    const Strip& strip = band.strips[i];
-    for_each_block_row(planes, strip, [&](int head, int row) {
-      const Word bits = planes.at(strip.b, strip.h + head, row, word);
-      used |= bits.live | bits.full;
-    });
-  }
-  return used;
-}
-
-// Calls `visit(keys)` for each tile of a part that some query of the band may see. A tile's blocks lie in one word.
-template <class Visit> INLINE void for_each_tile(const Problem& p, const Band& band, i64 part, Visit visit) {
-  const i64 size = p.planes.kv_size;
-  for (i64 word = 0; word * WORD * size < p.kv_len; ++word) {
-    for (u64 used = blocks_in_use(p.planes, band, word); used;) {
-      const u64 carried = used + (used & -used);  // clears the lowest run of ones, and sets the bit after it
-      const i64 first = (word * WORD + __builtin_ctzll(used)) * size;
-      const i64 end = min((word * WORD + __builtin_ctzll(carried)) * size, p.kv_len);
-      for (i64 kv = p.next_key(first, part); kv < end; kv = p.next_key(kv - kv % KEYS + KEYS, part))
-        visit(Span{int(kv), int(min(kv - kv % KEYS + KEYS, end) - kv)});
-      used &= carried;
-    }
-  }
-}
-
-INLINE Patch patch_of(const Strip& strip, int head, Span keys) {
-  return {strip.b, strip.h + head, strip.q, keys.first, strip.queries, keys.count};
-}
-
-// e^(x * unit), where that is up to about 1. A negligible weight becomes 0, as subnormal products are very slow on x86.
-struct Exponential {
-  static constexpr int TERMS = PAIRED ? 4 : Format<Real>::SERIES_TERMS;  // 4 are a hundredth of a bfloat16 rounding
-  const Real rate, negligible;
-
-  explicit Exponential(Real unit) : rate(unit * LOG2E), negligible(-0.75 * Format<Real>::BIAS / rate) {}
-  INLINE Reals operator()(Reals x) const { return x < negligible ? Reals{} : Exp2<Reals>::of<TERMS>(x * rate).value(); }
-};
-
-// A tile of keys or of values, which is read when the first strip turns out to see some of it.
+// A tile of keys or of values, which is read when the first query tile turns out to see some of it.
 class KeyRows {
  public:
   KeyRows(const Tensor& tensor, int width, Arena& arena) : tensor(tensor), rows(arena, KEYS, width) {}
 
-  void move_to(const Band& band, Span keys) { b = band.b, h = band.kv_head, tile = keys, features = positions = {}; }
+  void move_to(const Panel& panel, Span keys) {
+    b = panel.b, h = panel.kv_head, tile = keys, features = positions = {};
+  }
 
   Left by_features(Span seen) {
-    if (!features.data) rows.read(0, tensor, b, h, tile.first, tile.count), features = rows.left_by_features();
+    if (!features.data) read(), features = rows.left_by_features();
     return features.from(seen.first - tile.first);
   }
 
@@ -74,6 +34,11 @@ class KeyRows {
   int b, h;
   Span tile;
   Left features, positions;
+
+  void read() {
+    if constexpr (INDEXED) rows.gather(tensor, b, h, tile.positions(), tile.count);
+    else rows.read(0, tensor, b, h, tile.first, tile.count);
+  }
 };
 
 class Scorer {
@@ -88,34 +53,25 @@ class Scorer {
         veil(arena.take(KEYS, PITCH)) {
     // A mod leaves the spare lanes alone. Their results go nowhere, but subnormal junk in them would be slow.
     if (arena.memory && p.score) fill<Real>(modified.data, KEYS * PITCH, 0);
+    if (arena.memory && !SOFTMAX) fill<Real>(veil.data, KEYS * PITCH, 0);
   }
 
-  // Moves to a tile, and trims it to the keys that the strip sees, if any. So the mask is asked before any product.
-  Span uncover(const Strip& strip, Span keys) {
-    const int size = p.planes.kv_size, first = keys.first / size, last = (keys.end() - 1) / size;
-    const u32 columns = (2ull << last % WORD) - (1ull << first % WORD);
-    u32 some = 0, every = columns;
-    for_each_block_row(p.planes, strip, [&](int head, int row) {
-      const Word bits = p.planes.at(strip.b, strip.h + head, row, first / WORD);
-      some |= bits.live | bits.full, every &= bits.live & bits.full;
-    });
+  // Moves to a tile, and trims it to the keys that the queries see, if any. So the mask is asked before any product.
+  Span uncover(const QueryTile& q_tile, Span keys) {
     cover = nullptr;
-    if (every == columns) return keys;
-    if (!(some & columns)) return {};
-    for (int head = 0; head < strip.heads; ++head)
-      p.mask(captures, patch_of(strip, head, keys), veil[0] + head * strip.queries);
-    for_each_block_row(p.planes, strip, [&](int head, int row) { overrule(strip, head, row, keys); });
-    const Span seen = trim(strip.lanes(), keys.count);
-    cover = veil[seen.first];
-    return {keys.first + seen.first, seen.count};
+    if constexpr (INDEXED) return uncover_gathered(q_tile, keys);
+    else return uncover_blocks(q_tile, keys);
   }
 
   // In multiples of the problem's `unit`.
-  Matrix score(const Strip& strip, Span keys, Left key_rows, Matrix queries, const Stored* next_keys = nullptr) {
-    multiply({key_rows, queries, raw, words_in(p.width), SET, next_keys}, keys.count, strip.lanes());
-    for (int head = 0, lane = 0; p.score && head < strip.heads; ++head, lane += strip.queries)
-      p.score(captures, patch_of(strip, head, keys), p.scale, raw[0] + lane, modified[0] + lane);
-    if (cover) hide(strip.lanes(), keys.count);
+  Matrix score(const QueryTile& q_tile, Span keys, Left key_rows, Matrix queries, const Stored* next_keys = nullptr) {
+    multiply({key_rows, queries, raw, words_in(p.width), SET, next_keys}, keys.count, q_tile.lanes());
+    if (p.score) {
+      for_each_window(q_tile, keys, [&](Window at, int lane) {
+        p.score(captures, at, p.scale, raw[0] + lane, nullptr, modified[0] + lane);
+      });
+    }
+    if (cover) hide(q_tile.lanes(), keys.count);
     return modified;
   }
 
@@ -125,17 +81,45 @@ class Scorer {
   const Matrix modified, veil;
   const Real* cover;  // the veil from the first key seen, or null if all is visible
 
+  Span uncover_blocks(const QueryTile& q_tile, Span keys) {
+    const int size = p.planes.kv_size, first = keys.first / size, last = (keys.end() - 1) / size;
+    const u32 columns = (2ull << last % WORD) - (1ull << first % WORD);
+    u32 some = 0, every = columns;
+    for_each_block_row(p.planes, q_tile, [&](int head, int row) {
+      const Word bits = p.planes.at(q_tile.b, q_tile.h + head, row, first / WORD);
+      some |= bits.live | bits.full, every &= bits.live & bits.full;
+    });
+    if (every == columns) return keys;
+    if (!(some & columns)) return {};
+    ask_mask(q_tile, keys);
+    for_each_block_row(p.planes, q_tile, [&](int head, int row) { overrule(q_tile, head, row, keys); });
+    return trim(q_tile.lanes(), keys);
+  }
+
+  Span uncover_gathered(const QueryTile& q_tile, Span keys) {
+    const int poisoned = keys.gathered->poisoned;
+    if (!p.mask && poisoned < 0) return keys;
+    if (p.mask) ask_mask(q_tile, keys);
+    else fill<Real>(veil.data, keys.count * PITCH, 0);
+    if (poisoned >= 0) fill<Real>(veil[poisoned], q_tile.lanes(), not_a_number());
+    return trim(q_tile.lanes(), keys);
+  }
+
+  void ask_mask(const QueryTile& q_tile, Span keys) const {
+    for_each_window(q_tile, keys, [&](Window at, int lane) { p.mask(captures, at, veil[0] + lane); });
+  }
+
   // The mask mod has a say in partial blocks alone.
-  void overrule(const Strip& strip, int head, int row, Span keys) {
+  void overrule(const QueryTile& q_tile, int head, int row, Span keys) {
     const i64 q_size = p.planes.q_size, kv_size = p.planes.kv_size, first_column = keys.first / kv_size;
-    const i64 q = max<i64>(row * q_size, strip.q), q_end = min<i64>((row + 1) * q_size, strip.q + strip.queries);
-    const Word bits = p.planes.at(strip.b, strip.h + head, row, first_column / WORD);
+    const i64 q = max<i64>(row * q_size, q_tile.q), q_end = min<i64>((row + 1) * q_size, q_tile.q + q_tile.queries);
+    const Word bits = p.planes.at(q_tile.b, q_tile.h + head, row, first_column / WORD);
     for (i64 column = first_column, kv = keys.first; kv < keys.end(); kv = ++column * kv_size) {
       const bool live = bits.live >> column % WORD & 1, full = bits.full >> column % WORD & 1;
       if (live && !full) continue;
       const Real instead = live ? 0 : full ? not_a_number() : -INFINITE;
       for (const i64 end = min<i64>((column + 1) * kv_size, keys.end()); kv < end; ++kv)
-        fill(veil[kv - keys.first] + head * strip.queries + (q - strip.q), q_end - q, instead);
+        fill(veil[kv - keys.first] + head * q_tile.queries + (q - q_tile.q), q_end - q, instead);
     }
   }
 
@@ -148,17 +132,18 @@ class Scorer {
     }
   }
 
-  Span trim(int lanes, int keys) const {
+  Span trim(int lanes, Span keys) {
     const auto is_hidden = [&](int key) {
       int shown = 0;
       for (int lane = 0; lane < lanes; ++lane) shown |= veil[key][lane] != -INFINITE;
       return !shown;
     };
-    int first = 0, end = keys;
+    int first = 0, end = keys.count;
     while (first < end && is_hidden(first)) ++first;
     if (first == end) return {};
     while (is_hidden(end - 1)) --end;
     first -= first % DEPTH_STEP;
-    return {first, min(round_up(end, DEPTH_STEP), keys) - first};
+    cover = veil[first];
+    return {keys.first + first, min(round_up(end, DEPTH_STEP), keys.count) - first, keys.gathered};
   }
 };

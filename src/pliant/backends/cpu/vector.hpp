@@ -1,7 +1,10 @@
 // The vector layer: the compiler's own vector types, at the processor's width.
 #pragma once
-#include "config.h"  // generated: Real, and the sizes of plan.py
+#include "config.h"  // generated: Real, INDEXED, and the sizes of partition.py
 #include "floats.hpp"
+
+// For what is called seldom enough that a second copy would only lengthen the build.
+#define OUTLINED __attribute__((noinline))
 
 #if defined(__AVX512F__)
 constexpr int VECTOR_BYTES = 64, REGISTERS = 32;

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from ...compiler.exponent import exponent_of
-from ...compiler.graph import DIVISIONS, PROVEN, Axis, Node, walk
-from ...compiler.program import Program
-from ...compiler.sheets import sheet_of
-from ...compiler.strips import extract_strips
+from ...compiler.ir.graph import DIVISIONS, PROVEN, Axis, Node, walk
+from ...compiler.ir.program import Program
+from ...compiler.passes.bias_matrix import bias_matrix_of
+from ...compiler.passes.exponent import exponent_of
+from ...compiler.passes.hoist import hoist
 from ...sparsity.tile_map import ceil_div
 
 MAX_WIDTH = 256
@@ -17,8 +17,10 @@ MAX_MOD_SIZE = 128  # by `size_of`; three times as much takes minutes to compile
 MAX_SHARED_BYTES = 227 * 1024
 _ROW_BYTES = 128  # of 64 columns of a tile
 _SMALL_BYTES = 384  # steps and barriers
-_MAX_STRIPS = 3
-_LONG_OPS = DIVISIONS | {"pow", "sin", "cos", "tan"}
+_MAX_HOISTED = 3
+_COSTS = dict.fromkeys(DIVISIONS | {"pow", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot"}, 8)
+_COSTS |= dict.fromkeys(("sinh", "cosh", "asinh", "acosh", "atanh", "erfc", "erfcx", "erfinv"), 8)
+_COSTS |= dict.fromkeys(("lgamma", "i0", "i1"), 32)
 
 
 class Operands(NamedTuple):
@@ -30,7 +32,7 @@ class Operands(NamedTuple):
     masked: bool
     positive_scale: bool
     drops: bool = False
-    sheet_itemsize: int = 0  # of the score's matrix, if shared memory is to hold a tile of it
+    bias_itemsize: int = 0  # of the score's matrix, if shared memory is to hold a tile of it
     sums_queries: bool = True  # whether the backward kernel finds dQ too, in an order that does not repeat
 
 
@@ -38,35 +40,80 @@ class ForwardConfig(NamedTuple):
     tile_queries: int
     tile_keys: int
     overlaps_values: bool  # whether a warpgroup's softmax runs beside its own previous product
-    max_strips: int
+    max_hoisted: int
     stages: int = 2
     query_stages: int = 2
 
     def shared_bytes(self, operands: Operands) -> int:
         qk, v, warps = ceil_div(operands.qk_width, 64), ceil_div(operands.v_width, 64), self.tile_queries // 16
         rows = (self.query_stages * qk + 1) * self.tile_queries + self.stages * self.tile_keys * (qk + v)
-        return _with_the_rest(self, operands, rows, warps * self.max_strips * (self.tile_keys + 32))
+        return _with_the_rest(self, operands, rows, warps * self.max_hoisted * _hoisted_length(self.tile_keys))
+
+
+class ResidentBiasConfig(NamedTuple):
+    """The forward kernel, with the bias of a whole row of tiles kept in shared memory for many batch entries."""
+
+    tile_queries: int
+    tile_keys: int
+    overlaps_values: bool
+    max_hoisted: int
+    stages: int
+    query_stages: int
+    bias_slots: int
+
+    def shared_bytes(self, operands: Operands) -> int:
+        all_slots = operands._replace(bias_itemsize=self.bias_slots * operands.bias_itemsize)
+        return ForwardConfig(*self[:-1]).shared_bytes(all_slots)
 
 
 class BackwardConfig(NamedTuple):
     tile_queries: int
     tile_keys: int
-    max_strips: int
+    max_hoisted: int
     stages: int = 2
 
     def shared_bytes(self, operands: Operands) -> int:
         qk = 1 if self.tile_queries == 128 else 2 * ceil_div(operands.qk_width, 128)
+        if self == CROWDED:
+            qk = 3
         v = 2 * ceil_div(operands.v_width, 128) if self.tile_keys == 64 else ceil_div(operands.v_width, 64)
         exchanged_keys = self.tile_keys if operands.sums_queries or self.tile_keys == 64 else 8
-        exchange, staging = 2 * exchanged_keys * self.tile_queries // 64, 2 * self.tile_keys
+        exchange, staging = (
+            2 * exchanged_keys * ceil_div(self.tile_queries, 64),
+            max(qk, 2) * 128 if self.tile_keys == 128 else 128,
+        )
         rows = (self.tile_keys + self.stages * self.tile_queries) * (qk + v) + exchange + staging
-        floats = self.stages * 2 * self.tile_queries + 8 * self.max_strips * (self.tile_queries + 32)
+        floats = self.stages * 2 * max(self.tile_queries, 64) + 8 * self.max_hoisted * _hoisted_length(
+            self.tile_queries
+        )
         return _with_the_rest(self, operands, rows, floats)
+
+
+CROWDED = BackwardConfig(48, 128, max_hoisted=0)  # the tallest tile beside which dK and dV of 192 and 128 fit
+
+
+class HeadsConfig(NamedTuple):
+    """The backward kernel, with blocks that own whole heads."""
+
+    tile_queries: int
+    max_hoisted: int
+    stages: int = 2
+    tile_keys: int = 128
+
+    def shared_bytes(self, operands: Operands) -> int:
+        qk, v, groups = (
+            1 if self.tile_queries > 64 else 2,
+            ceil_div(operands.v_width, 64),
+            ceil_div(self.tile_queries, 64),
+        )
+        rows = (self.tile_keys + self.stages * self.tile_queries) * (qk + v)
+        floats = self.stages * 128 * groups + 8 * self.max_hoisted * _hoisted_length(self.tile_queries)
+        return _with_the_rest(self, operands, rows + (2 * groups + 1) * self.tile_keys, floats)
 
 
 class QueryConfig(NamedTuple):
     tile_keys: int
-    max_strips: int
+    max_hoisted: int
     value_stages: int = 2
     stages: int = 2
     tile_queries: int = 128
@@ -74,74 +121,89 @@ class QueryConfig(NamedTuple):
     def shared_bytes(self, operands: Operands) -> int:
         qk, v = ceil_div(operands.qk_width, 64), ceil_div(operands.v_width, 64)
         rows = self.tile_queries * (qk + v) + self.tile_keys * (self.stages * qk + self.value_stages * v)
-        return _with_the_rest(self, operands, rows, 8 * self.max_strips * (self.tile_keys + 32))
+        return _with_the_rest(self, operands, rows, 8 * self.max_hoisted * _hoisted_length(self.tile_keys))
 
 
-Config = ForwardConfig | BackwardConfig | QueryConfig
+Config = ForwardConfig | ResidentBiasConfig | BackwardConfig | HeadsConfig | QueryConfig
+
+
+def consumers_of(config: Config) -> int:
+    """Returns the number of threads that compute, which are all but the first warpgroup."""
+    return 256 if keys_are_outer(config) else 2 * config.tile_queries
+
+
+def keys_are_outer(config: Config) -> bool:
+    return isinstance(config, BackwardConfig | HeadsConfig)
+
+
+def _hoisted_length(columns: int) -> int:
+    return ceil_div(columns + 15, 32) * 32
 
 
 def _with_the_rest(config: Config, operands: Operands, tile_rows: int, floats: int) -> int:
-    """The size of a kernel's `Shared`, which asserts that this is enough."""
-    sheet = config.tile_queries * config.tile_keys * operands.sheet_itemsize
-    return ceil_div(tile_rows * _ROW_BYTES + sheet + 4 * floats + _SMALL_BYTES, 1024) * 1024
+    """Returns the size of a kernel's `Shared`, which asserts that this is enough."""
+    bias = config.tile_queries * config.tile_keys * operands.bias_itemsize
+    return ceil_div(tile_rows * _ROW_BYTES + bias + 4 * floats + _SMALL_BYTES, 1024) * 1024
 
 
+@functools.lru_cache(maxsize=1024)
 def forward_configs(operands: Operands, program: Program) -> list[ForwardConfig]:
-    """Likeliest first. Some may not fit."""
-    logit = exponent_of(program.score, operands.positive_scale).logit
-    (logit,), found = extract_strips([logit], (Axis.KEY, Axis.DIAGONAL), _MAX_STRIPS)
-    strips = len(found)
+    """Returns the forward kernel's configurations, likeliest first. Some may not fit."""
+    logit = exponent_of(program, operands.positive_scale).logit
+    (logit,), found = hoist([logit], (Axis.KEY, Axis.DIAGONAL), _MAX_HOISTED)
+    hoisted = len(found)
     narrow = [
-        ForwardConfig(128, 64, True, strips, query_stages=1),
-        ForwardConfig(128, 64, False, strips, query_stages=1),
+        ForwardConfig(128, 64, True, hoisted, query_stages=1),
+        ForwardConfig(128, 64, False, hoisted, query_stages=1),
     ]
     if operands.v_width > 128:  # the output takes half of the registers
         return narrow
-    usual = [ForwardConfig(128, 128, True, strips, query_stages=stages) for stages in (2, 1)]
-    usual += [ForwardConfig(128, 128, False, strips), *narrow]
+    usual = [ForwardConfig(128, 128, True, hoisted, query_stages=stages) for stages in (2, 1)]
+    usual += [ForwardConfig(128, 128, False, hoisted), *narrow]
     if max(operands.qk_width, operands.v_width) > 64:
         return usual
     # Exponentials take as long as products here. A third warpgroup hides them, but leaves no registers for loads.
-    tall = ForwardConfig(192, 128, False, strips)
+    tall = ForwardConfig(192, 128, False, hoisted)
     return [*usual, tall] if any(map(loads_by_position, (logit, program.visible))) else [tall, *usual]
 
 
+@functools.lru_cache(maxsize=1024)
 def backward_configs(operands: Operands, program: Program) -> list[BackwardConfig]:
-    strips = _count_strips(program, Axis.QUERY)
+    hoisted = _count_hoisted(program, Axis.QUERY)
     width = max(operands.qk_width, operands.v_width)
     if width > 128:
-        return [BackwardConfig(64, 64, max_strips=0)]
+        return [BackwardConfig(64, 64, max_hoisted=0)]
     depths = (2, 3) if operands.sums_queries else (3, 2)  # see `finish_without_queries`
     heights = (128, 64) if width <= 64 else (64,)
-    configs = [BackwardConfig(height, 128, strips, stages) for height in heights for stages in depths]
-    return [*configs, BackwardConfig(64, 128, max_strips=0)] if strips and operands.sheet_itemsize else configs
+    configs = [BackwardConfig(height, 128, hoisted, stages) for height in heights for stages in depths]
+    return [*configs, BackwardConfig(64, 128, max_hoisted=0)] if hoisted and operands.bias_itemsize else configs
 
 
 def query_configs(operands: Operands, program: Program) -> list[QueryConfig]:
-    strips = _count_strips(program, Axis.KEY)
-    narrow = [QueryConfig(64, strips), QueryConfig(64, max_strips=0, value_stages=1)]
-    return [QueryConfig(128, strips), *narrow] if operands.qk_width <= 128 else narrow
+    hoisted = _count_hoisted(program, Axis.KEY)
+    narrow = [QueryConfig(64, hoisted), QueryConfig(64, max_hoisted=0, value_stages=1)]
+    return [QueryConfig(128, hoisted), *narrow] if operands.qk_width <= 128 else narrow
 
 
-def _count_strips(program: Program, columns: Axis) -> int:
-    return len(extract_strips([program.score], (columns, Axis.DIAGONAL), _MAX_STRIPS)[1])
+def _count_hoisted(program: Program, columns: Axis) -> int:
+    return len(hoist([program.score], (columns, Axis.DIAGONAL), _MAX_HOISTED)[1])
 
 
-def sheet_itemsize(program: Program, width: int) -> int:
-    """Wider heads leave no room for a sheet."""
-    sheet = sheet_of(program)
-    return 0 if sheet is None or width > 128 else program.layouts[sheet.value[0]].dtype.itemsize
+def bias_itemsize(program: Program, width: int) -> int:
+    """Returns the element size of a staged bias matrix, or 0. Wider heads leave no room for a bias."""
+    bias = bias_matrix_of(program)
+    return 0 if bias is None or width > 128 else program.layouts[bias.value[0]].dtype.itemsize
 
 
 @functools.lru_cache(maxsize=1024)
 def size_of(program: Program) -> int:
-    """Of both mods, in simple operations. A kernel unrolls them for 64 scores, several times over."""
+    """Returns the size of both mods, in simple operations. A kernel unrolls them for 64 scores, several times over."""
     operations = varying_operations(program.score, program.visible, program.poisoned)
-    return sum(8 if node.op in _LONG_OPS and node.value != PROVEN else 1 for node in operations)
+    return sum(1 if node.value == PROVEN else _COSTS.get(node.op, 1) for node in operations)
 
 
 def varying_operations(*roots: Node) -> list[Node]:
-    """Those that are done again from one score to another."""
+    """Returns the operations that are done again for each score."""
     return [x for x in walk(*roots) if x.args and x.op != "cast" and x.reads & (Axis.POSITION | Axis.SCORE)]
 
 

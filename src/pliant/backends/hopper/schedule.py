@@ -1,7 +1,6 @@
-"""Deals work items to persistent blocks, and packs schedule.cuh's `Schedule`."""
+"""Deals work items to persistent blocks: the host's side of schedule.cuh."""
 
 import functools
-import struct
 from typing import NamedTuple
 
 import torch
@@ -9,52 +8,53 @@ from torch import Tensor
 
 from ...runtime import cuda
 from ...sparsity.tile_map import ceil_div
-from ..problem import Problem
+from ..spec import Spec
 
-# The last section holds at least this many items a block, so that its longest ones start well before the end.
-_LAST_SECTION_WAVES = 3
-_KEYS_L2_SHARE = 0.6  # for the keys and values of a section
+# The last swizzle holds at least this many items a block, so that its longest ones start well before the end.
+_LAST_SWIZZLE_WAVES = 3
+_KEYS_L2_SHARE = 0.6  # for the keys and values of a swizzle
 
 
 class Schedule(NamedTuple):
-    sizes: bytes  # all but the ticket
-    blocks: int
+    """The members of schedule.cuh's `Schedule`, less the ticket."""
+
+    items: int
+    groups: int
+    groups_per_batch: int
+    swizzle: int
+    last_swizzle: int
+    heads_per_group: int
+    splits: int = 1
+    split_tiles: int = 1
 
 
-class Ticket(NamedTuple):
-    address: int
-    owner: Tensor | None  # to be held until the launch
+def query_schedule(spec: Spec, tile_queries: int) -> Schedule:
+    """Returns the schedule of a kernel whose items own queries."""
+    (_, _, q_len, qk_width), (_, _, kv_len, v_width) = spec.query.shape, spec.value.shape
+    cached_heads = int(_KEYS_L2_SHARE * cuda.card(spec.device.index).l2_bytes) // (2 * kv_len * (qk_width + v_width))
+    return schedule_for(spec, 1, ceil_div(q_len, tile_queries), max(cached_heads, 1) * spec.group)
 
 
-def query_schedule(problem: Problem, tile_queries: int) -> Schedule:
-    """For a kernel whose items own queries."""
-    (batch, heads, q_len, qk_width), (_, kv_heads, kv_len, v_width) = problem.query.shape, problem.value.shape
-    card = cuda.card(problem.query.device.index)
-    cached_heads = int(_KEYS_L2_SHARE * card.l2_bytes) // (2 * kv_len * (qk_width + v_width))
-    return schedule_for(
-        batch, heads, 1, ceil_div(q_len, tile_queries), max(cached_heads, 1) * (heads // kv_heads), card
-    )
+def schedule_for(spec: Spec, heads_per_group: int, outer_tiles: int, cached_groups: int) -> Schedule:
+    batch, heads, *_ = spec.query.shape
+    groups = batch * heads // heads_per_group
+    swizzle = min(max(cached_groups, 1), groups)
+    least_last = ceil_div(_LAST_SWIZZLE_WAVES * cuda.card(spec.device.index).multiprocessors, outer_tiles)
+    last_swizzle = max(groups - max(swizzle, least_last), 0) // swizzle
+    return Schedule(groups * outer_tiles, groups, heads // heads_per_group, swizzle, last_swizzle, heads_per_group)
 
 
-def schedule_for(
-    batch: int, heads: int, heads_per_stream: int, lines: int, section_streams: int, card: cuda.Card
-) -> Schedule:
-    streams = batch * heads // heads_per_stream
-    section_streams = min(max(section_streams, 1), streams)
-    last_streams = max(section_streams, ceil_div(_LAST_SECTION_WAVES * card.multiprocessors, lines))
-    last_section = max(streams - last_streams, 0) // section_streams
-    sizes = streams * lines, streams, heads // heads_per_stream, section_streams, last_section, heads_per_stream
-    return Schedule(struct.pack("6I", *sizes), min(streams * lines, card.multiprocessors))
+def ticket_for(stream: cuda.Stream) -> tuple[int, Tensor | None]:
+    """Returns the address of a zero, and any tensor to hold until the launch.
 
-
-def ticket_for(stream: cuda.Stream) -> Ticket:
-    """Replays of a graph may overlap other work of the stream that captured it, so a graph has a ticket of its own."""
-    if not stream.is_capturing:
+    Replays of a graph may overlap other work of the stream that captured it, so a graph has a ticket of its own.
+    """
+    if not stream.capture:
         return _ticket_of(stream.index, stream.handle)
     owner = torch.zeros(1, dtype=torch.int32, device=torch.device("cuda", stream.index))
-    return Ticket(owner.data_ptr(), owner)
+    return owner.data_ptr(), owner
 
 
 @functools.cache
-def _ticket_of(index: int, stream_handle: int) -> Ticket:
-    return Ticket(cuda.permanent_zero(stream_handle), None)
+def _ticket_of(index: int, stream_handle: int) -> tuple[int, None]:
+    return cuda.permanent_zero(stream_handle), None

@@ -1,94 +1,127 @@
-"""Asks the tuner for the kernels of a pass."""
+"""Tells the tuner how to list and build the configurations of each kernel."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from ...compiler.program import Program
-from ...compiler.strips import with_poison_as_terms
-from ...runtime import nvrtc, tuner
+from ...compiler.ir.program import Program
+from ...compiler.passes.hoist import with_poison_as_terms
+from ...runtime import cuda
 from ...runtime.nvrtc import Source
-from ..problem import Problem
-from .config import MAX_SHARED_BYTES, Operands, sheet_itemsize
+from ...runtime.tuner import DoesNotFitError
+from ...runtime.tuning_records import as_stored
+from ..spec import Spec
+from . import config as configs
+from . import short_rows
+from . import source as sources
+from .config import MAX_SHARED_BYTES, Config, Operands, bias_itemsize, consumers_of
 from .first_tunings import as_first_released
 
+_REGISTER_FILE = 65536
 
-class Variant(NamedTuple):
-    """All that a pass is compiled for, except its configuration."""
 
+class Template(NamedTuple):
+    name: str
+    configs: Callable[[Operands, Program], list[Any]]
+    source: Callable[[Program, Operands, Any, Any], Source]
+
+
+FORWARD = Template("forward", configs.forward_configs, sources.forward_source)
+BACKWARD = Template("backward", configs.backward_configs, sources.backward_source)
+QUERY_GRADIENTS = Template("query_gradients", configs.query_configs, sources.query_source)
+
+
+class Loaded(NamedTuple):
+    kernel: cuda.Kernel
+    config: Config
+    module: cuda.Module  # which has the kernel's helpers too
+
+
+class Search(NamedTuple):
+    template: Template
     program: Program
     operands: Operands
     extra: Any  # forward, whether it tracks the maximum; backward, the trained slots
     device: torch.device
+    length_classes: tuple[int, ...] = ()
+    preferred: Config | None = None  # for these lengths or head sizes. It goes before the usual candidates
+
+    def candidates(self) -> list[Config]:
+        ranked = self.template.configs(self.operands, _for_hoisting(self.program))
+        if self.preferred is not None:
+            ranked = [self.preferred, *(config for config in ranked if config != self.preferred)]
+        return [config for config in ranked if config.shared_bytes(self.operands) <= MAX_SHARED_BYTES]
+
+    def build(self, config: Config) -> Loaded:
+        return _load(self._replace(length_classes=(), preferred=None), config)
+
+    def source(self, config: Config) -> Source:
+        return self.template.source(_for_hoisting(self.program), self.operands, config, self.extra)
+
+    def likeliest_source(self) -> Source:
+        return self.source(self.candidates()[0])
+
+    def identities(self) -> Iterator[Iterable[str]]:
+        stored = self._replace(program=dataclasses.replace(self.program, folds_base=True), preferred=None)
+        template, program, operands, extra, device, *_ = stored
+        card, source, lengths = torch.cuda.get_device_name(device), stored.likeliest_source(), list(self.length_classes)
+        usual = card, source.name, as_stored(source.files["mods.h"]), as_stored(repr((operands, extra, lengths)))
+        if self.preferred is not None:
+            yield *usual, as_stored(repr(self.preferred))
+        yield usual
+        if operands.sums_queries and not operands.drops:
+            operands = operands._replace(bias_itemsize=0)
+            source = template.source(program, operands, template.configs(operands, program)[0], extra)
+            yield card, repr(lengths), repr(as_first_released(source, program))
 
 
-class Pass(NamedTuple):
-    configs: Callable[[Operands, Program], list[Any]]
-    source: Callable[[Program, Operands, Any, Any], Source]
-    load: Callable[[Variant, Any], Any]  # from a configuration to its kernels
-
-    def likeliest_source(self, variant: Variant) -> Source:
-        program, operands, extra, _ = variant
-        config = next(x for x in self.configs(operands, program) if x.shared_bytes(operands) <= MAX_SHARED_BYTES)
-        return self.source(program, operands, config, extra)
+def forward_search(spec: Spec) -> Search:
+    search = _search(FORWARD, spec, spec.settings.wants_max, sums_queries=True)
+    return search._replace(preferred=short_rows.forward_config(_hoisting(spec), search.operands))
 
 
-class _Search(NamedTuple):
-    key: tuple[Pass, Variant, int, int]
-    device: torch.device
-    trial: Callable[[Any], Any]
-    original: Program
-
-    def ranked(self) -> list[Any]:
-        which, variant, *_ = self.key
-        return which.configs(variant.operands, variant.program)
-
-    def fits(self, config: Any) -> bool:
-        return config.shared_bytes(self.key[1].operands) <= MAX_SHARED_BYTES
-
-    def build(self, config: Any) -> Any:
-        return self.key[0].load(self.key[1], config)
-
-    def identity(self) -> Iterable[str]:
-        which, variant, *length_classes = self.key
-        source, policies = which.likeliest_source(variant), repr((variant.operands, variant.extra, length_classes))
-        return torch.cuda.get_device_name(self.device), source.name, source.files["mods.h"], policies
-
-    def former_identity(self) -> Iterable[str] | None:
-        which, (_, operands, extra, _), *length_classes = self.key
-        if operands.drops or not operands.sums_queries:
-            return None
-        operands = operands._replace(sheet_itemsize=0)
-        source = which.source(self.original, operands, which.configs(operands, self.original)[0], extra)
-        former = as_first_released(source, self.original)
-        return torch.cuda.get_device_name(self.device), repr(length_classes), repr(former)
+def backward_search(spec: Spec) -> Search:
+    assert spec.trained is not None
+    search = _search(BACKWARD, spec, spec.trained.slots, sums_queries=not spec.is_deterministic)
+    _, qk_width, v_width, *_ = search.operands
+    if v_width <= 128 < qk_width <= 192 and not spec.is_deterministic and not spec.trained.slots:
+        return search._replace(preferred=configs.CROWDED)
+    return search._replace(preferred=short_rows.backward_config(_hoisting(spec), search.operands))
 
 
-def variant_of(problem: Problem, extra: Any, sums_queries: bool = True) -> Variant:
-    program, query = _for_strips(problem.mods.program), problem.query
-    qk_width, v_width = (query.shape[3] + 15) // 16 * 16, (problem.value.shape[3] + 15) // 16 * 16
-    policies = problem.tiles is not None, problem.scale > 0, problem.dropout is not None
-    sheet = sheet_itemsize(program, max(qk_width, v_width))
-    return Variant(
-        program, Operands(query.dtype, qk_width, v_width, *policies, sheet, sums_queries), extra, query.device
-    )
+def query_search(spec: Spec) -> Search:
+    return _search(QUERY_GRADIENTS, spec, None, sums_queries=False)
+
+
+def _hoisting(spec: Spec) -> Spec:
+    return spec._replace(program=_for_hoisting(spec.program))
+
+
+def _search(template: Template, spec: Spec, extra: Any, sums_queries: bool) -> Search:
+    widths = [(x.shape[3] + 15) // 16 * 16 for x in (spec.query, spec.value)]
+    policies = spec.mask_slices is not None, spec.scale_is_positive, spec.has_dropout
+    bias = bias_itemsize(_for_hoisting(spec.program), max(widths))
+    operands = Operands(spec.dtype, widths[0], widths[1], *policies, bias, sums_queries)
+    length_classes = tuple([length.bit_length() // 2 for length in spec.extents[2:]])  # each spans a factor of four
+    return Search(template, spec.program, operands, extra, spec.device, length_classes)
 
 
 @functools.lru_cache(maxsize=1024)
-def _for_strips(program: Program) -> Program:
+def _for_hoisting(program: Program) -> Program:
     return dataclasses.replace(program, score=with_poison_as_terms(program.score))
 
 
-def kernels_for(which: Pass, variant: Variant, problem: Problem, trial: Callable[[Any], Any]) -> Any:
-    q_len, kv_len = problem.query.shape[2], problem.key.shape[2]
-    # Lengths within a factor of four share a tuning.
-    key = which, variant, q_len.bit_length() // 2, kv_len.bit_length() // 2
-    return tuner.select(_Search(key, variant.device, trial, problem.mods.program), problem.options)
-
-
 @functools.lru_cache(maxsize=1024)
-def compile_ahead(which: Pass, variant: Variant) -> None:
-    nvrtc.compile_ahead(which.likeliest_source(variant))
+def _load(search: Search, config: Config) -> Loaded:
+    module = cuda.Module(search.source(config), search.device)
+    kernel = module.kernel(search.template.name, 128 + consumers_of(config), config.shared_bytes(search.operands))
+    # The consumers wait for the registers that the producer gives up. Were there too few, they would wait for ever.
+    needed = _REGISTER_FILE // kernel.threads // 8 * 8
+    if kernel.registers < needed:
+        raise DoesNotFitError(
+            f"it was compiled with {kernel.registers} registers a thread, and its roles need {needed}"
+        )
+    return Loaded(kernel, config, module)

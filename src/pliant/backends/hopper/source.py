@@ -5,12 +5,13 @@ from pathlib import Path
 
 import torch
 
-from ...compiler.derivative import Scatter, differentiate
-from ...compiler.exponent import exponent_of, on_raw_scores
-from ...compiler.graph import FALSE, Axis, Node, named_input, substitute, walk
-from ...compiler.offsets import dense_offset, element_offset
-from ...compiler.program import Layout, Program
-from ...compiler.render_c import (
+from ...compiler.ir.graph import FALSE, Axis, Node, named_input, substitute, walk
+from ...compiler.ir.program import Layout, Program
+from ...compiler.passes.bias_matrix import bias_matrix_of, start_of_row
+from ...compiler.passes.derivative import Scatter, differentiate
+from ...compiler.passes.exponent import exponent_of, on_raw_scores
+from ...compiler.passes.hoist import hoist
+from ...compiler.render.c import (
     C_TYPES,
     CUDA_HEADERS,
     POSITION_ARGUMENTS,
@@ -18,13 +19,12 @@ from ...compiler.render_c import (
     render_constants,
     render_function,
 )
-from ...compiler.sheets import sheet_of, start_of_row
-from ...compiler.strips import extract_strips
+from ...compiler.render.offsets import dense_offset, element_offset
 from ...runtime.files import read_files
 from ...runtime.nvrtc import Source
 from ..capture_sums import FIXED_POINT
-from .config import BackwardConfig, Config, ForwardConfig, Operands, QueryConfig, loads_by_position
-from .stencils import uses_stencils
+from .config import Config, HeadsConfig, Operands, QueryConfig, loads_by_position
+from .mask_bits import uses_mask_bits
 
 _ARCHITECTURE = "sm_90a"
 _KERNELS = Path(__file__).with_name("kernels")
@@ -34,11 +34,11 @@ _GRAD = named_input("grad", torch.float32)
 _DEPENDENCES = (Axis.NONE, Axis.KEY, Axis.QUERY, Axis.DIAGONAL)  # in the order of scatter.cuh's enum
 
 
-def plan_source() -> Source:
-    return _source("plan.cu", {})
+def tile_lists_source() -> Source:
+    return _source("tile_lists.cu", {})
 
 
-def forward_source(program: Program, operands: Operands, config: ForwardConfig, tracks_max: bool) -> Source:
+def forward_source(program: Program, operands: Operands, config: Config, tracks_max: bool) -> Source:
     mods = _Mods(program, operands, _GRAD, Axis.KEY, config)
     constants = {**mods.constants, "keys_are_rows": False, "tracks_max": tracks_max}
     generated = {
@@ -49,7 +49,7 @@ def forward_source(program: Program, operands: Operands, config: ForwardConfig, 
     return _source("forward.cu", generated)
 
 
-def backward_source(program: Program, operands: Operands, config: BackwardConfig, trained: tuple[int, ...]) -> Source:
+def backward_source(program: Program, operands: Operands, config: Config, trained: tuple[int, ...]) -> Source:
     derivative = differentiate(program.score, trained)
     slope, *parts = on_raw_scores([derivative.score, *(node for scatter in derivative.scatters for node in scatter)])
     scatters = list(map(Scatter, parts[::2], parts[1::2]))
@@ -58,14 +58,18 @@ def backward_source(program: Program, operands: Operands, config: BackwardConfig
         "scatters": len(scatters),
         "trained_captures": len(trained),
         "keys_are_rows": True,
-        "sums_queries": operands.sums_queries,
+        "sums_queries": operands.sums_queries or isinstance(config, HeadsConfig),
+        "is_repeatable": not operands.sums_queries,
+        "matrix_scatter": _matrix_scatter(scatters, slope, program, operands),
         "fixed_point": FIXED_POINT,
         "has_buckets": any(_is_bucketed(scatter.load) for scatter in scatters),
     }
     rendered = [_scatter(i, scatter, trained.index(scatter.slot), program) for i, scatter in enumerate(scatters)]
     generated = {
         "config.h": _config_header(operands, config, constants),
-        "wgmma.h": _wgmma_header(operands.dtype, [32, 64, 128], [operands.qk_width, operands.v_width]),
+        "wgmma.h": _wgmma_header(
+            operands.dtype, [32, 64, 128, config.tile_queries], [operands.qk_width, operands.v_width]
+        ),
         "mods.h": "\n".join([mods.header, *rendered]),
     }
     return _source("backward.cu", generated)
@@ -83,15 +87,22 @@ def query_source(program: Program, operands: Operands, config: QueryConfig, _: N
 
 
 def _source(name: str, generated: dict[str, str]) -> Source:
-    files = read_files(*CUDA_HEADERS, _KERNELS / name, *sorted(_KERNELS.glob("*.cuh")))
+    files = read_files(*CUDA_HEADERS, *_KERNELS.rglob(name), *sorted(_KERNELS.rglob("*.cuh")))
     return Source(name, files | generated, _ARCHITECTURE)
 
 
 def _config_header(operands: Operands, config: Config, own: Mapping[str, int]) -> str:
     is_bfloat16 = operands.dtype == torch.bfloat16
     sizes = {"qk_width": operands.qk_width, "v_width": operands.v_width, "shared_bytes": config.shared_bytes(operands)}
-    constants = {**config._asdict(), **own, **sizes, "bfloat16": is_bfloat16, "masked": operands.masked}
-    constants |= {"drops": operands.drops}
+    constants = {
+        "bias_slots": 0,
+        **config._asdict(),
+        **own,
+        **sizes,
+        "bfloat16": is_bfloat16,
+        "masked": operands.masked,
+    }
+    constants |= {"drops": operands.drops, "owns_heads": isinstance(config, HeadsConfig)}
     header = render_constants({name.upper(): value for name, value in constants.items()})
     return header + ("#define COARSE_TANH\n" if is_bfloat16 else "")
 
@@ -100,47 +111,58 @@ class _Mods:
     """The mods as C++ (`header`), and what a kernel must know of them (`constants`)."""
 
     def __init__(self, program: Program, operands: Operands, slope: Node, columns: Axis, config: Config) -> None:
-        logit, factor = exponent_of(program.score, operands.positive_scale)
-        (logit, slope), strips = extract_strips([logit, slope], (columns, Axis.DIAGONAL), config.max_strips)
-        sheet = sheet_of(program) if operands.sheet_itemsize else None
-        if sheet is not None:
-            logit, slope = substitute([logit, slope], {sheet: named_input(f"strip[{len(strips)}]", sheet.dtype)})
+        logit, factor = exponent_of(program, operands.positive_scale)
+        (logit, slope), hoisted = hoist([logit, slope], (columns, Axis.DIAGONAL), config.max_hoisted)
+        bias = bias_matrix_of(program) if operands.bias_itemsize else None
+        if bias is not None:
+            logit, slope = substitute([logit, slope], {bias: named_input(f"hoisted[{len(hoisted)}]", bias.dtype)})
         functions = [
             ("visible", POSITION_ARGUMENTS, program.visible),
             ("poisoned", POSITION_ARGUMENTS, program.poisoned),
-            ("logit", f"{_SCORED}, const float* strip", logit),
-            ("grad_score", f"{_SCORED}, const float* strip, float grad", slope),
+            ("logit", f"{_SCORED}, const float* hoisted", logit),
+            ("grad_score", f"{_SCORED}, const float* hoisted, float grad", slope),
             ("exponent_factor", "float scale", factor),
-            *(("strip_value", f"Index<{i}>, {POSITION_ARGUMENTS}, float scale", x) for i, x in enumerate(strips)),
+            *(("hoisted_value", f"Index<{i}>, {POSITION_ARGUMENTS}, float scale", x) for i, x in enumerate(hoisted)),
         ]
         captures = render_captures(program.layouts, program.parameter_types)
         self.header = "\n".join([_TAGS, captures, *(render_function(*row, program.layouts) for row in functions)])
-        self.header += "" if sheet is None else _sheet(sheet, program.layouts)
+        self.header += "" if bias is None else _bias_accessors(bias, program.layouts)
         self.constants = {
             "mask_can_fail": program.poisoned is not FALSE,
-            "uses_stencils": uses_stencils(program, config),
+            "uses_mask_bits": uses_mask_bits(program, config),
             "score_needs_clamp": any(map(loads_by_position, (logit, slope))),
             "has_slope": slope is not _GRAD,
-            "strips": len(strips),
-            "diagonal_strips": sum(1 << i for i, strip in enumerate(strips) if Axis.DIAGONAL in strip.reads),
+            "hoisted": len(hoisted),
+            "hoisted_by_diagonal": sum(1 << i for i, x in enumerate(hoisted) if Axis.DIAGONAL in x.reads),
         }
 
 
-def _sheet(load: Node, layouts: Sequence[Layout]) -> str:
+def _bias_accessors(load: Node, layouts: Sequence[Layout]) -> str:
     slot, layout = load.value[0], layouts[load.value[0]]
     offset = element_offset(start_of_row(load), layout)
     strides = " | ".join(f"c.stride{slot}[{dimension}]" for dimension in range(layout.rank - 1))
-    return f"""#define SHEET
-using SheetElement = {C_TYPES[layout.dtype]};
-constexpr bool SHEET_IS_BFLOAT16 = {int(layout.dtype == torch.bfloat16)};
-{render_function("sheet_offset", "int b, int h, int q", offset, layouts)}
-MOD_FUNCTION const SheetElement* sheet_row(const Captures& c, int b, int h, int q) {{
-  return c.data{slot} + sheet_offset(c, b, h, q);
+    return f"""#define BIAS_MATRIX
+using BiasElement = {C_TYPES[layout.dtype]};
+constexpr bool BIAS_IS_BFLOAT16 = {int(layout.dtype == torch.bfloat16)};
+{render_function("bias_offset", "int b, int h, int q", offset, layouts)}
+MOD_FUNCTION const BiasElement* bias_row(const Captures& c, int b, int h, int q) {{
+  return c.data{slot} + bias_offset(c, b, h, q);
 }}
-MOD_FUNCTION bool sheet_is_aligned(const Captures& c) {{
-  return (u64(c.data{slot}) | ({strides}) * sizeof(SheetElement)) % 16 == 0;
+MOD_FUNCTION bool bias_is_aligned(const Captures& c) {{
+  return (u64(c.data{slot}) | ({strides}) * sizeof(BiasElement)) % 16 == 0;
 }}
 """
+
+
+def _matrix_scatter(scatters: list[Scatter], slope: Node, program: Program, operands: Operands) -> int:
+    """Returns the number of the scatter that just adds dS to the bias matrix, or -1.
+
+    Such a scatter takes dS in 16 bits, which only a matrix of 16 bits can afford.
+    """
+    if slope is not _GRAD or operands.bias_itemsize != 2 or not operands.sums_queries:
+        return -1
+    bias = bias_matrix_of(program)
+    return next((i for i, x in enumerate(scatters) if x.load is bias and x.amount is _GRAD), -1)
 
 
 def _is_bucketed(load: Node) -> bool:
@@ -162,14 +184,17 @@ def _scatter(i: int, scatter: Scatter, target: int, program: Program) -> str:
 
 
 def _wgmma_header(dtype: torch.dtype, from_shared: Iterable[int], from_registers: Iterable[int]) -> str:
-    """PTX names each register of an accumulator, so every width needs a wrapper of its own."""
+    """Returns a wrapper of `wgmma` for each width.
+
+    PTX names each register of an accumulator, so every width needs a wrapper of its own.
+    """
     element = "bf16" if dtype == torch.bfloat16 else "f16"
     wrappers = [_mma_shared(width, element) for width in sorted(set(from_shared))]
     return "".join(wrappers + [_mma_registers(width, element) for width in sorted(set(from_registers))])
 
 
 def _accumulator(width: int, element: str) -> tuple[str, str]:
-    """The instruction as far as its accumulator, and the constraints that bind that."""
+    """Returns the instruction as far as its accumulator, and the constraints that bind that."""
     registers = range(width // 2)
     names = ", ".join(f"%{i}" for i in registers)
     instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element} {{{names}}}"

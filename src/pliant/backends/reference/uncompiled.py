@@ -1,31 +1,19 @@
-"""Attention with a mod that the compiler cannot trace. Autograd differentiates it, and keeps each live tile."""
+"""Runs mods that the compiler cannot trace. Autograd differentiates them, and keeps each live tile."""
 
 import torch
 from torch import Tensor
 
 from ...compiler.dense import DenseMod
-from ...compiler.tracer import Mod
-from ...sparsity.tile_map import TileMap
-from ..problem import Dropout, Outputs
-from .softmax import Weighing, attend, hide
-from .tiling import Tile, Tiling
+from ...compiler.trace.tracer import Mod
+from ..spec import Inputs
+from .softmax import Modify, hide
+from .tile_grid import Tile, TileGrid
 
 
-def attend_uncompiled(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    scale: float,
-    score_mod: Mod | None,
-    mask_mod: Mod | None,
-    tiles: TileMap | None,
-    dropout: Dropout | None,
-    sinks: Tensor | None,
-) -> Outputs:
-    tiling = Tiling(query, key, tiles)
-    extents = tiling.batch, tiling.heads, tiling.q_len, tiling.kv_len
-    score = None if score_mod is None else DenseMod(score_mod, extents, query.device, tiling.dtype)
-    mask = None if mask_mod is None else DenseMod(mask_mod, extents, query.device)
+def modifier(score_mod: Mod | None, mask_mod: Mod | None, inputs: Inputs) -> Modify:
+    grid = TileGrid(inputs)
+    score = None if score_mod is None else DenseMod(score_mod, grid.extents, grid.device, grid.dtype)
+    mask = None if mask_mod is None else DenseMod(mask_mod, grid.extents, grid.device)
 
     def modify(scores: Tensor, tile: Tile) -> Tensor:
         visible, poisoned = (tile.live, ~tile.live) if mask is None else mask.visibility(tile.positions, tile.partial)
@@ -34,4 +22,4 @@ def attend_uncompiled(
             scores = score.score(torch.where(seen, scores, 0), tile.positions, seen)
         return hide(scores, visible, poisoned, tile)
 
-    return attend(tiling, query, key, value, Weighing(scale, modify, dropout, sinks))
+    return modify

@@ -7,48 +7,74 @@ from typing import Any
 import torch
 
 from ...errors import ToolchainError
-from ..problem import SHORT_QUERY, Forward, Gradients, Listing, Problem, Upstream
+from ..aligned import on_aligned_rows
+from ..spec import SHORT_QUERY, Choose, Listing, Plan, Spec
+from ..streaming import fits_one_tile, streamed_axis
 
 NAME = "triton"
 
 _DEVICE_TYPES = ("cuda", "xpu")  # ROCm's devices are called cuda too
 _DTYPES = torch.bfloat16, torch.float16, torch.float32
 _MAX_WIDTH = 576
+_MAX_LISTED = 2**29  # padded to twice as many lanes, they still count in 32 bits
 
 
-def unsupported(problem: Problem) -> str | None:
-    query = problem.query
-    widths = query.shape[3], problem.value.shape[3]
-    if query.device.type not in _DEVICE_TYPES:
-        return f"it needs a GPU, and the tensors are on {query.device}"
-    if query.dtype not in _DTYPES:
-        return f"it runs bfloat16, float16 and float32, and not {query.dtype}"
+def unsupported(spec: Spec) -> str | None:
+    widths = spec.query.shape[3], spec.value.shape[3]
+    if spec.device.type not in _DEVICE_TYPES:
+        return f"it needs a GPU, and the tensors are on {spec.device}"
+    if spec.dtype not in _DTYPES:
+        return f"it runs bfloat16, float16 and float32, and not {spec.dtype}"
     if max(widths) > _MAX_WIDTH:
         return f"its head sizes end at {_MAX_WIDTH}, and these are {widths}"
+    if spec.entries and spec.entries[3] * spec.block_size[1] > _MAX_LISTED:
+        return f"a list of an index mask may show at most {_MAX_LISTED} keys"
     return None
 
 
-def is_decoding(problem: Problem) -> bool:
-    """Whether the queries are too few to fill the card, or a tile, by themselves."""
-    return problem.query.shape[2] <= SHORT_QUERY
-
-
 @functools.cache
-def passes() -> Any:
-    """Importing Triton takes a third of a second, which a call that runs elsewhere need not pay."""
+def _passes() -> Any:
+    """Imports the plans on first use.
+
+    Importing Triton takes a third of a second, which a call that runs elsewhere need not pay.
+    """
     try:
-        return importlib.import_module(f"{__name__}.launches")
+        return importlib.import_module(f"{__name__}.passes")
     except ImportError as error:
         raise ToolchainError(f"Triton cannot be imported ({error}); install a GPU build of PyTorch") from error
 
 
-def plan_forward(problem: Problem) -> Forward:
-    return passes().plan_decoding(problem) if is_decoding(problem) else passes().forward
+def plan_pass(most_in_decoding: int, spec: Spec, choose: Choose) -> Plan:
+    if spec.upstream is not None:
+        return (_passes().StreamingBackward if fits_one_tile(spec) else _passes().Backward)(spec, choose)
+    if spec.tangents or spec.settings.weights:
+        return (_passes().ForwardMode if spec.tangents else _passes().Weights)(spec, choose)
+    is_decoding = spec.query.shape[2] <= most_in_decoding and not fits_one_tile(spec)
+    return (_passes().Decoding if is_decoding or spec.settings.is_indexed else _passes().Forward)(spec, choose)
 
 
-def backward(problem: Problem, upstream: Upstream) -> Gradients:
-    return passes().backward(problem, upstream)
+@on_aligned_rows
+def plan_capture_gradients(spec: Spec, choose: Choose) -> Plan:
+    """Returns a backward plan whose only useful gradients are those of the captures."""
+    return _passes().StreamingBackward(spec, choose)
 
 
-def listing(problem: Problem) -> Listing:
-    return passes().listing(problem)
+plan = on_aligned_rows(functools.partial(plan_pass, SHORT_QUERY))
+
+
+def describe(spec: Spec) -> str:
+    if fits_one_tile(spec):
+        return f"one tile for a whole head, with the {str(streamed_axis(spec).name).lower()} axis streaming past it"
+    if spec.settings.is_indexed:
+        return "a program for each token, with its heads as rows and its keys gathered"
+    if spec.upstream is not None:
+        return "one kernel for the queries, and one for the keys"
+    return (
+        "split keys"
+        if spec.query.shape[2] <= SHORT_QUERY or spec.settings.backend == "TRITON_DECODE"
+        else "tiles of queries"
+    )
+
+
+def listing(spec: Spec) -> Listing:
+    return _passes().listing(spec)

@@ -1,20 +1,20 @@
 """The Triton back end for a few queries and many keys: the keys are split across the card."""
 
+import functools
+
 from .. import triton
-from ..problem import Forward, Problem
+from ..aligned import on_aligned_rows
+from ..spec import Spec
 
 NAME = "triton_decode"
 
 _MAX_QUERIES = 128
 
-backward, listing = triton.backward, triton.listing
+plan = on_aligned_rows(functools.partial(triton.plan_pass, _MAX_QUERIES))
+describe, listing = triton.describe, triton.listing
 
 
-def unsupported(problem: Problem) -> str | None:
-    if problem.query.shape[2] > _MAX_QUERIES:
-        return f"it takes at most {_MAX_QUERIES} queries, and there are {problem.query.shape[2]}"
-    return triton.unsupported(problem)
-
-
-def plan_forward(problem: Problem) -> Forward:
-    return triton.passes().plan_decoding(problem)
+def unsupported(spec: Spec) -> str | None:
+    if spec.query.shape[2] > _MAX_QUERIES:
+        return f"it takes at most {_MAX_QUERIES} queries, and there are {spec.query.shape[2]}"
+    return triton.unsupported(spec)

@@ -1,5 +1,6 @@
 """What runs on the device.
 
 A program owns one *outer* tile, of queries or of keys, and sweeps over the *inner* tiles that the mask leaves it.
-`spec` is a `step.Spec`, known at compile time.
+Under an index mask, the inner tiles are gathered from a list.
+`static` is a `search.Constants`, known at compile time.
 """

@@ -1,4 +1,4 @@
-"""The pattern that `problem.Dropout` defines, drawn where it is used."""
+"""The pattern that `backends/dropout.py` defines, drawn where it is used."""
 
 from typing import NamedTuple
 
@@ -19,9 +19,9 @@ class Dropout(NamedTuple):
 
 
 @triton.jit
-def pattern_of(dropout: Dropout, head: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    """`head` counts through the whole batch. Without dropout, the result is a placeholder."""
-    if spec.has_dropout:
+def pattern_of(dropout: Dropout, head: tl.tensor, static: tl.constexpr) -> tl.tuple:
+    """Loads a head's seeds. `head` counts through the whole batch. Without dropout, the result is a placeholder."""
+    if static.has_dropout:
         seeds = dropout.seeds + 2 * head.to(tl.int64)
         return tl.load(seeds).to(tl.uint32), tl.load(seeds + 1).to(tl.uint32), dropout.keep_below.to(tl.uint32)
     else:
@@ -42,13 +42,16 @@ def _paired(positions: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _is_kept(pattern: tl.tuple, q: tl.tensor, kv: tl.tensor) -> tl.tensor:
+def _is_kept(pattern: tl.tuple, q: tl.tensor, kv: tl.tensor, static: tl.constexpr) -> tl.tensor:
     key, salt, keep_below = pattern
-    if len(key.shape) > 0:  # in decoding, the rows are of several heads
+    if len(key.shape) > 0:  # in decoding and under an index mask, the queries are of several heads
         first_q, is_second_q = q & ~8, (q & 8) != 0
     else:
         first_q, is_second_q = _paired(q)
-    first_kv, is_second_kv = _paired(kv)
+    if static.entry_size % 16 != 0:  # gathered keys that are not aligned runs
+        first_kv, is_second_kv = kv & ~8, (kv & 8) != 0
+    else:
+        first_kv, is_second_kv = _paired(kv)
     left, right = tl.broadcast(first_q.to(tl.uint32) + salt, first_kv.to(tl.uint32))
     for _ in tl.static_range(_ROUNDS):
         product = left.to(tl.uint64) * _MULTIPLIER
@@ -59,11 +62,19 @@ def _is_kept(pattern: tl.tuple, q: tl.tensor, kv: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def thinned(tile: tl.tensor, pattern: tl.tuple, at: tl.tuple, spec: tl.constexpr) -> tl.tensor:
-    """With zeros for what is dropped. The rest is still to be `regained`, which is cheaper after a sum."""
-    return tl.where(_is_kept(pattern, at.q, at.kv), tile, 0.0) if spec.has_dropout else tile
+def thinned(tile: tl.tensor, pattern: tl.tuple, at: tl.tuple, static: tl.constexpr) -> tl.tensor:
+    """Returns a tile with zeros for what is dropped.
+
+    The rest is still to be `regained`, which is cheaper after a sum.
+    """
+    if not static.has_dropout:
+        return tile
+    elif static.softmax:
+        return tl.where(_is_kept(pattern, at.q, at.kv, static), tile, 0.0)
+    else:  # no total carries a NaN to the output, so it must survive being dropped
+        return tile * _is_kept(pattern, at.q, at.kv, static).to(tile.dtype)
 
 
 @triton.jit
-def regained(x: tl.tensor, dropout: Dropout, spec: tl.constexpr) -> tl.tensor:
-    return x * dropout.gain if spec.has_dropout else x
+def regained(x: tl.tensor, dropout: Dropout, static: tl.constexpr) -> tl.tensor:
+    return x * dropout.gain if static.has_dropout else x

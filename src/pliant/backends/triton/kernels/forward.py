@@ -9,15 +9,17 @@ import triton.language as tl
 from ....runtime.triton_launcher import Int32, Pointer
 from . import rows
 from .dropout import pattern_of, regained, thinned
+from .gathered import entries_of, split_of
+from .normaliser import where_shown
 from .rows import View, rows_at
 from .schedule import KINDS, bits_at
-from .strips import sweep_strips
-from .sweep import Call, Position, Route, Tile, logits_of, own_tile, route_of, sweep
+from .subtiles import sweep_subtiles
+from .sweep import Call, Position, Tile, TileList, logits_of, own_tile, sweep, tile_list_of
 
 LN2 = tl.constexpr(math.log(2))
 
 
-class Inputs(NamedTuple):
+class Operands(NamedTuple):
     query: View
     key: View
     value: View
@@ -26,6 +28,7 @@ class Inputs(NamedTuple):
 class Results(NamedTuple):
     """In decoding, the batch dimension counts splits, then batch entries. The statistics are contiguous.
 
+    A split's lse is relative to its maximum, which if it were huge would swallow the rest.
     The sinks join whichever results are final, and so are counted once. A flag saves a second compile of the kernel.
     """
 
@@ -39,7 +42,10 @@ class Results(NamedTuple):
 
 
 class Queries(NamedTuple):
-    """A program's rows. `h` may differ from row to row, and is then a column as `q` and `exists` are."""
+    """A program's rows. `h` may differ from row to row, and is then a column as `q` and `exists` are.
+
+    Under an index mask the rows are heads of one token, and `q` is a scalar.
+    """
 
     b: tl.tensor
     kv_head: tl.tensor
@@ -49,46 +55,81 @@ class Queries(NamedTuple):
 
 
 @triton.jit
-def _meet_keys(state: tl.tuple, held: tl.tuple, tile: Tile, kind: tl.constexpr, spec: tl.constexpr) -> tl.tuple:
+def values_of(
+    inputs: Operands, own: Queries, key: tl.tuple, kv: tl.tensor, exists: tl.tensor, static: tl.constexpr
+) -> tl.tuple:
+    if static.value_is_key:
+        return rows.leading(key, static.v_width)
+    else:
+        return rows.load(rows_at(inputs.value, own.b, own.kv_head, kv, static.wide), exists, static.v_width)
+
+
+@triton.jit
+def meet_keys(state: tl.tuple, held: tl.tuple, tile: Tile, kind: tl.constexpr, static: tl.constexpr) -> tl.tuple:
     peak, total, weighted = state
     inputs, call, own, query, pattern = held
     kv, exists = tile.positions[:, None], tile.exists[:, None]
-    key = rows.load(rows_at(inputs.key, own.b, own.kv_head, kv, spec.wide), exists, spec.qk_width)
+    key = rows.load(rows_at(inputs.key, own.b, own.kv_head, kv, static.wide), exists, static.qk_width)
     at = Position(own.b, own.h, own.q, tile.positions[None, :])
-    logits = logits_of(rows.all_pairs(query, key, spec), call, at, tile, kind, spec)
+    logits = logits_of(rows.all_pairs(query, key, static), call, at, tile, kind, static)
 
-    factor = spec.mods.factor(call.captures, call.scale)
-    new_peak = tl.maximum(peak, tl.max(logits, 1) * factor)
-    shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-    weights, shrink = tl.exp2(logits * factor - shift[:, None]), tl.exp2(peak - shift)
+    if static.softmax:
+        factor = static.mods.factor(call.captures, call.scale)
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
+        # The shift goes first. Fused with the product, a huge one would not cancel.
+        weights, shrink = tl.exp2((logits - shift[:, None]) * factor), tl.exp2((peak - shift) * factor)
+    else:
+        weights = where_shown(logits, logits)
 
-    value = rows.load(rows_at(inputs.value, own.b, own.kv_head, kv, spec.wide), exists, spec.v_width)
-    kept = thinned(weights, pattern, at, spec)
-    weighted = rows.add_weighted(rows.scaled(weighted, shrink[:, None]), kept, value, spec)
-    return new_peak, total * shrink + tl.sum(weights, 1), weighted
+    value = values_of(inputs, own, key, kv, exists, static)
+    kept = thinned(weights, pattern, at, static)
+    if static.softmax:
+        weighted = rows.add_weighted(rows.scaled(weighted, shrink[:, None]), kept, value, static)
+        return new_peak, total * shrink + tl.sum(weights, 1), weighted
+    else:
+        return peak, total, rows.add_weighted(weighted, kept, value, static)
+
+
+@triton.jit
+def begin(inputs: Operands, call: Call, own: Queries, static: tl.constexpr) -> tl.tuple:
+    """Returns the first state of `meet_keys`, and what it holds. Without a softmax, peak and total stay 0 and 1."""
+    query = rows.load(rows_at(inputs.query, own.b, own.h, own.q, static.wide), own.exists, static.qk_width)
+    zeros = tl.zeros((static.outer,), tl.float32)
+    peak, total = (zeros + float("-inf"), zeros) if static.softmax else (zeros, zeros + 1)
+    state = peak, total, rows.zeros(static.outer, static.v_width)
+    return state, (inputs, call, own, query, pattern_of(call.dropout, own.b * call.heads + own.h, static))
 
 
 @triton.jit
 def _attend(
-    inputs: Inputs, results: Results, call: Call, own: Queries, route: Route, split: tl.tensor, spec: tl.constexpr
+    inputs: Operands,
+    results: Results,
+    call: Call,
+    own: Queries,
+    listed: TileList,
+    split: tl.tensor,
+    static: tl.constexpr,
 ) -> None:
-    query = rows.load(rows_at(inputs.query, own.b, own.h, own.q, spec.wide), own.exists, spec.qk_width)
-    total = tl.zeros((spec.outer,), tl.float32)
-    state = total + float("-inf"), total, rows.zeros(spec.outer, spec.v_width)
-    held = inputs, call, own, query, pattern_of(call.dropout, own.b * call.heads + own.h, spec)
-    if spec.strip < spec.inner:
-        peak, total, weighted = sweep_strips(_meet_keys, state, held, route, call.kv_len, spec)
+    state, held = begin(inputs, call, own, static)
+    if static.subtile < static.inner:
+        state = sweep_subtiles(meet_keys, state, held, listed, call.kv_len, static)
     else:
-        peak, total, weighted = sweep(_meet_keys, state, held, route, call.kv_len, spec)
+        state = sweep(meet_keys, state, held, listed, call.kv_len, static)
+    finish(results, call, own, state, split, static)
 
-    peak, total = peak[:, None], total[:, None]
-    if spec.has_mask:
-        is_live, is_full = bits_at(call.blocks, own.b, own.h, own.q, tl.zeros((), tl.int32), spec)
+
+@triton.jit
+def finish(results: Results, call: Call, own: Queries, state: tl.tuple, split: tl.tensor, static: tl.constexpr) -> None:
+    peak, total, weighted = state
+    peak, total = peak[:, None] * (static.mods.factor(call.captures, call.scale) * LN2), total[:, None]
+    if static.has_mask:
+        is_live, is_full = bits_at(call.blocks, own.b, own.h, own.q, tl.zeros((), tl.int32), static)
         total = tl.where(is_full & ~is_live, float("nan"), total)  # the row's list had an entry past the grid
     b = split * call.batch + own.b
-    factor = conclude(results, statistics_at(call, b, own.h, own.q), own.h, own.exists, peak * LN2, total)
-    out = [tl.where(total == 0, 0.0, part) for part in rows.scaled(weighted, regained(factor, call.dropout, spec))]
-    rows.store(rows_at(results.out, b, own.h, own.q, spec.wide), own.exists, out, spec.v_width)
+    factor = conclude(results, statistics_at(call, b, own.h, own.q), own.h, own.exists, peak, total)
+    out = [tl.where(total == 0, 0.0, part) for part in rows.scaled(weighted, regained(factor, call.dropout, static))]
+    rows.store(rows_at(results.out, b, own.h, own.q, static.wide), own.exists, out, static.v_width)
 
 
 @triton.jit
@@ -99,17 +140,18 @@ def conclude(
 
     `total` is the sum of `exp(score - peak)`. It carries a NaN, which a maximum drops.
     """
-    tl.store(results.max_scores + row, tl.where(total == total, peak, total), exists & (results.wants_max != 0))
+    if results.wants_max != 0:
+        tl.store(results.max_scores + row, tl.where(total == total, peak, total), exists)
     sink = tl.load(results.sinks + h, results.has_sinks != 0, other=float("-inf"))
     _, shift, shrink = raised(peak, sink)
     total = total * shrink + tl.exp(sink - shift)
-    tl.store(results.lse + row, shift + tl.log(total), exists)
+    tl.store(results.lse + row, tl.where(results.splits > 1, 0.0, shift) + tl.log(total), exists)
     return shrink / total
 
 
 @triton.jit
 def raised(peak: tl.tensor, other: tl.tensor) -> tl.tuple:
-    """The greater of two peaks, what to subtract from scores under it, and how sums under the first one shrink."""
+    """Returns the greater of two peaks, the shift for scores under it, and how sums under the first one shrink."""
     new_peak = tl.maximum(peak, other)
     shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
     return new_peak, shift, tl.where(peak == shift, 1.0, tl.exp(peak - shift))  # a fused product would not cancel
@@ -121,38 +163,68 @@ def statistics_at(call: Call, b: tl.tensor, h: tl.tensor, q: tl.tensor) -> tl.te
 
 
 @triton.jit
-def own_queries(call: Call, spec: tl.constexpr) -> tl.tuple:
-    """This program's tile of one head's queries. The last tiles start first: under most masks they see the most."""
-    tiles = tl.cdiv(call.q_len, spec.outer)
+def own_queries(call: Call, static: tl.constexpr) -> tl.tuple:
+    """Returns this program's rows, and the list of keys for `sweep`."""
+    if static.entry_size:
+        return _own_token(tl.program_id(0), call, static)
+    else:
+        return _own_run(call, static)
+
+
+@triton.jit
+def _own_run(call: Call, static: tl.constexpr) -> tl.tuple:
+    """A tile of one head's queries. The last tiles start first: under most masks they see the most."""
+    tiles = tl.cdiv(call.q_len, static.outer)
     turn, owner = own_tile(tiles)
     tile, b, h = tiles - 1 - turn, owner // call.heads, owner % call.heads
-    q = tile * spec.outer + tl.arange(0, spec.outer)[:, None]
+    q = tile * static.outer + tl.arange(0, static.outer)[:, None]
     own = Queries(b, h // call.group, h, tl.minimum(q, call.q_len - 1), q < call.q_len)
-    return own, route_of(call, b, h, tile, call.kv_len, spec)
+    return own, tile_list_of(call, b, h, tile, call.kv_len, static)
 
 
 @triton.jit
-def attend(inputs: Inputs, results: Results, call: Call, spec: tl.constexpr) -> None:
-    own, route = own_queries(call, spec)
-    _attend(inputs, results, call, own, route, 0, spec)
+def _own_token(place: tl.tensor, call: Call, static: tl.constexpr) -> tl.tuple:
+    """A tile of one token's heads. Its other tiles, and then the next tokens, run beside it and find its keys in L2."""
+    tiles: tl.constexpr = (static.sharers + static.outer - 1) // static.outer
+    q, head = place // tiles % call.q_len, place // tiles // call.q_len * static.sharers
+    b, first = head // call.heads, head % call.heads
+    lanes = place % tiles * static.outer + tl.arange(0, static.outer)[:, None]
+    own = Queries(b, first // call.group, first + tl.minimum(lanes, static.sharers - 1), q, lanes < static.sharers)
+    return own, entries_of(call, b, first, q, static)
 
 
 @triton.jit
-def attend_to_split(inputs: Inputs, results: Results, call: Call, spec: tl.constexpr) -> None:
-    """The rows are all the queries of all the heads that share these keys, and they see one share of the live tiles."""
-    if spec.starts_early:
+def attend(inputs: Operands, results: Results, call: Call, static: tl.constexpr) -> None:
+    own, listed = own_queries(call, static)
+    _attend(inputs, results, call, own, listed, 0, static)
+
+
+@triton.jit
+def attend_to_entries(inputs: Operands, results: Results, call: Call, static: tl.constexpr) -> None:
+    """Attends from a token to one split of its entries."""
+    if static.starts_early:
+        tl.extra.cuda.gdc_wait()
+    split = tl.program_id(0) % results.splits
+    own, whole = _own_token(tl.program_id(0) // results.splits, call, static)
+    _attend(inputs, results, call, own, split_of(whole, split, results.splits, static), split, static)
+
+
+@triton.jit
+def attend_to_split(inputs: Operands, results: Results, call: Call, static: tl.constexpr) -> None:
+    """Attends from all the queries of all the heads that share some keys, to one split of the live tiles."""
+    if static.starts_early:
         tl.extra.cuda.gdc_wait()
     height, kv_heads = call.q_len * call.group, call.heads // call.group
-    tiles = tl.cdiv(height, spec.outer)
+    tiles = tl.cdiv(height, static.outer)
     tile, owner = tl.program_id(0) % tiles, tl.program_id(0) // tiles
     kv_head, split, b = owner % kv_heads, owner // kv_heads % results.splits, owner // kv_heads // results.splits
-    lanes = tile * spec.outer + tl.arange(0, spec.outer)[:, None]
+    lanes = tile * static.outer + tl.arange(0, static.outer)[:, None]
     h, q = kv_head * call.group + lanes % call.group, tl.minimum(lanes // call.group, call.q_len - 1)
 
-    whole = route_of(call, b, kv_head, 0, call.kv_len, spec)
+    whole = tile_list_of(call, b, kv_head, 0, call.kv_len, static)
     live = whole.bounds[KINDS]
-    entries_in_tile: tl.constexpr = spec.inner // spec.strip
-    share = tl.cdiv(live, results.splits * entries_in_tile) * entries_in_tile
-    first, last = tl.minimum(split * share, live), tl.minimum((split + 1) * share, live)
-    route = Route(whole.entries, [tl.minimum(tl.maximum(bound, first), last) for bound in whole.bounds])
-    _attend(inputs, results, call, Queries(b, kv_head, h, q, lanes < height), route, split, spec)
+    entries_in_tile: tl.constexpr = static.inner // static.subtile
+    per_split = tl.cdiv(live, results.splits * entries_in_tile) * entries_in_tile
+    first, last = tl.minimum(split * per_split, live), tl.minimum((split + 1) * per_split, live)
+    listed = TileList(whole.entries, [tl.minimum(tl.maximum(bound, first), last) for bound in whole.bounds])
+    _attend(inputs, results, call, Queries(b, kv_head, h, q, lanes < height), listed, split, static)

@@ -13,17 +13,18 @@ from .rows import SPAN, rows_at
 
 @dataclass(frozen=True)
 class Merging(Constant):
-    """The sides of the tile of shares that a program reads at once."""
+    """The sides of the tile of partials that a program reads at once."""
 
     splits: int
     columns: int
     starts_early: bool
+    softmax: bool  # without one, every split has the weight 1, and they are simply summed
 
 
-class Shares(NamedTuple):
+class Partials(NamedTuple):
     """Contiguous float32: `out` is `[splits, B, H, Lq, width]`, and the statistics lack the last dimension.
 
-    The sums are taken relative to the greatest of `max_scores`.
+    Each `lse` is relative to its split's `max_scores`.
     """
 
     out: AlignedPointer
@@ -37,27 +38,29 @@ class Shares(NamedTuple):
 
 
 @triton.jit
-def merge(shares: Shares, results: Results, tile: tl.constexpr) -> None:
-    """A program makes some columns of one row."""
+def merge(partials: Partials, results: Results, tile: tl.constexpr) -> None:
+    """Merges the splits, for some columns of one row."""
     if tile.starts_early:
         tl.extra.cuda.gdc_wait()
-    row = tl.program_id(0) % shares.rows
-    columns = tl.program_id(0) // shares.rows * tile.columns + tl.arange(0, tile.columns)
-    width = shares.spans * SPAN
+    row = tl.program_id(0) % partials.rows
+    columns = tl.program_id(0) // partials.rows * tile.columns + tl.arange(0, tile.columns)
+    width = partials.spans * SPAN
     peak, total, weighted = float("-inf"), 0.0, tl.zeros(columns.shape, tl.float32)
-    for first in range(0, shares.splits, tile.splits):
+    for first in range(0, partials.splits, tile.splits):
         split = first + tl.arange(0, tile.splits)
-        at, exists = split * shares.rows + row, split < shares.splits
-        lse = tl.load(shares.lse + at, exists, other=float("-inf"))
-        peaks = tl.load(shares.max_scores + at, exists, other=float("-inf"))
+        at, exists = split * partials.rows + row, split < partials.splits
+        lse = tl.load(partials.lse + at, exists, other=float("-inf"))
+        peaks = tl.load(partials.max_scores + at, exists, other=float("-inf"))
         in_tile = exists[:, None] & (columns < width)[None, :]
-        out = tl.load(shares.out + at[:, None] * width + columns[None, :], in_tile, other=0.0)
+        out = tl.load(partials.out + at[:, None] * width + columns[None, :], in_tile, other=0.0)
 
         peak, shift, shrink = raised(peak, tl.max(peaks))
-        weights = tl.exp(lse - shift)
+        weights = tl.exp(peaks - shift + lse)
         weighted = weighted * shrink + tl.sum(weights[:, None] * out, 0)
         total = total * shrink + tl.sum(weights)
 
-    b, h, q = row // shares.q_len // shares.heads, row // shares.q_len % shares.heads, row % shares.q_len
+    if not tile.softmax:
+        total = tl.full((), 1.0, tl.float32)
+    b, h, q = row // partials.q_len // partials.heads, row // partials.q_len % partials.heads, row % partials.q_len
     merged = tl.where(total == 0, 0.0, weighted * conclude(results, row, h, tl.program_id(0) == row, peak, total))
     tl.store(rows_at(results.out, b, h, q, wide=True) + columns, merged, columns < width)

@@ -16,7 +16,7 @@ SPAN = tl.constexpr(4)  # float32s in 16 bytes
 
 @triton.constexpr_function
 def part_edges(width: int) -> tuple[int, ...]:
-    """Where the parts start and end. The narrowest operand of a product has 16 columns."""
+    """Returns where the parts start and end. The narrowest operand of a product has 16 columns."""
     whole = max(16, 1 << (width - 1).bit_length())
     rest = max(16, 1 << (width - whole // 2 - 1).bit_length())
     return (0, whole // 2, whole // 2 + rest) if rest < whole // 2 else (0, whole)
@@ -56,7 +56,7 @@ def _columns(width: tl.constexpr, part: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load(rows: tl.tensor, exists: tl.tensor, width: tl.constexpr) -> tl.tuple:
-    """What does not exist is zero."""
+    """Loads a tile of rows, with zeros for what does not exist."""
     parts = ()  # type: tl.tuple
     for part in tl.static_range(_part_count(width)):
         columns = _columns(width, part)
@@ -86,19 +86,55 @@ def scaled(parts: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def all_pairs(left: tl.tuple, right: tl.tuple, spec: tl.constexpr) -> tl.tensor:
+def add_scaled(sums: tl.tuple, rows: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    parts = ()  # type: tl.tuple
+    for part in tl.static_range(len(rows)):
+        parts += (sums[part] + rows[part].to(tl.float32) * factor,)
+    return parts
+
+
+@triton.jit
+def leading(parts: tl.tuple, width: tl.constexpr) -> tl.tuple:
+    """Returns the first `width` columns, which must end where a part does."""
+    return parts if len(parts) == _part_count(width) else (parts[0],)
+
+
+@triton.jit
+def _dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor, static: tl.constexpr) -> tl.tensor:
+    """`sums + left @ right`. Hopper's fast products need 64 rows, which a short outer tile has only as columns."""
+    if not static.transposes:
+        return tl.dot(left, right, sums, input_precision=static.precision)
+    elif sums is None:
+        return tl.trans(tl.dot(tl.trans(right), tl.trans(left), input_precision=static.precision))
+    else:
+        return tl.trans(tl.dot(tl.trans(right), tl.trans(left), tl.trans(sums), input_precision=static.precision))
+
+
+@triton.jit
+def all_pairs(left: tl.tuple, right: tl.tuple, static: tl.constexpr) -> tl.tensor:
     """`left @ right.T`."""
-    products = tl.dot(left[0], tl.trans(right[0]), input_precision=spec.precision)
+    products = _dot(left[0], tl.trans(right[0]), None, static)
     for part in tl.static_range(1, len(left)):
-        products = tl.dot(left[part], tl.trans(right[part]), products, input_precision=spec.precision)
+        products = _dot(left[part], tl.trans(right[part]), products, static)
     return products
 
 
 @triton.jit
-def add_weighted(sums: tl.tuple, weights: tl.tensor, rows: tl.tuple, spec: tl.constexpr) -> tl.tuple:
+def add_weighted(sums: tl.tuple, weights: tl.tensor, rows: tl.tuple, static: tl.constexpr) -> tl.tuple:
     """`sums + weights @ rows`."""
     weights = weights.to(rows[0].dtype)
     parts = ()  # type: tl.tuple
     for part in tl.static_range(len(rows)):
-        parts += (tl.dot(weights, rows[part], sums[part], input_precision=spec.precision),)
+        parts += (_dot(weights, rows[part], sums[part], static),)
     return parts
+
+
+@triton.jit
+def add_atomically(
+    into: tl.tensor, exists: tl.tensor, weights: tl.tensor, rows: tl.tuple, width: tl.constexpr, static: tl.constexpr
+) -> None:
+    """Adds `weights.T @ rows` to float32 rows in memory."""
+    weights = tl.trans(weights.to(rows[0].dtype))
+    for part in tl.static_range(len(rows)):
+        columns, product = _columns(width, part), tl.dot(weights, rows[part], input_precision=static.precision)
+        tl.atomic_add(into + columns, product, exists & (columns < width), sem="relaxed")

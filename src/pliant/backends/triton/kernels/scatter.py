@@ -21,7 +21,7 @@ def _add(total: tl.tensor, offsets: tl.tensor, amounts: tl.tensor) -> None:
 
 @triton.jit
 def _add_repeatably(pairs: tl.tensor, amounts: tl.tensor) -> None:
-    """In fixed point, as `capture_sums` describes."""
+    """Adds in fixed point, as `capture_sums` describes."""
     bits = tl.abs(amounts).to(tl.int32, bitcast=True).to(tl.int64)
     peak = tl.maximum(tl.atomic_max(pairs, bits, bits != 0, sem="relaxed"), bits)
     scale = (-(peak >> 23) + _FIXED_POINT + 1023 << 52).to(tl.float64, bitcast=True)
@@ -33,7 +33,7 @@ def _add_repeatably(pairs: tl.tensor, amounts: tl.tensor) -> None:
 def _add_diagonals(
     total: tl.tensor, amounts: tl.tensor, call: Call, at: Position, start: tl.tensor, offset: tl.constexpr
 ) -> None:
-    """The tile is at least as tall as it is wide."""
+    """Adds up each diagonal of a tile that is at least as tall as it is wide."""
     height: tl.constexpr = amounts.shape[0]
     lanes, columns = tl.arange(0, height)[:, None], tl.arange(0, amounts.shape[1])[None, :]
     below = tl.min(at.q) - start + lanes
@@ -51,26 +51,43 @@ def _add_diagonals(
 
 
 @triton.jit
-def scatter(
-    totals: tl.tuple,
+def amounts_of(
     grad: tl.tensor,
     seen: tl.tensor,
     products: tl.tensor,
     call: Call,
     at: Position,
+    index: tl.constexpr,
+    static: tl.constexpr,
+) -> tl.tensor:
+    """Returns what each score adds to the element that one load reads."""
+    target: tl.constexpr = static.scatters[index]
+    return tl.where(seen, target.amount(call.captures, *at, products, call.scale, grad), 0.0).to(tl.float32)
+
+
+@triton.jit
+def add_amounts(
+    totals: tl.tuple,
+    amounts: tl.tensor,
+    products: tl.tensor,
+    call: Call,
+    at: Position,
     start: tl.tensor,
     index: tl.constexpr,
-    spec: tl.constexpr,
+    static: tl.constexpr,
 ) -> None:
-    """The tile has a row for each query, and its first column is the key at `start`."""
-    target: tl.constexpr = spec.scatters[index]
+    """Adds a tile to a capture's gradient.
+
+    The tile has a row for each query, and its first column is the key at `start`. Under an index mask neither holds,
+    and no target is `by_diagonal`.
+    """
+    target: tl.constexpr = static.scatters[index]
     total = totals[target.total]
-    amounts = tl.where(seen, target.amount(call.captures, *at, products, call.scale, grad), 0.0).to(tl.float32)
     if target.by_diagonal:
         _add_diagonals(total, amounts, call, at, start, target.offset)
     else:
         if not target.by_key:
             amounts = tl.sum(amounts, 1, keep_dims=True)
-        if not target.by_query:
+        if not target.by_row:
             amounts = tl.sum(amounts, 0, keep_dims=True)
         _add(total, target.offset(call.captures, *at, products, call.scale), amounts)

@@ -62,11 +62,11 @@ def _pair_at(blocks: Blocks, b: tl.tensor, h: tl.tensor, row: tl.tensor, word: t
 
 
 @triton.jit
-def bits_at(blocks: Blocks, b: tl.tensor, h: tl.tensor, q: tl.tensor, kv: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+def bits_at(blocks: Blocks, b: tl.tensor, h: tl.tensor, q: tl.tensor, kv: tl.tensor, static: tl.constexpr) -> tl.tuple:
     """Whether the block of each position is live, and whether it is full."""
     column = kv // blocks.kv_size
     pair, bit = _pair_at(blocks, b, h, q // blocks.q_size, column >> 5), 1 << (column & 31)
-    return (spec.mods.gather(pair) & bit) != 0, (spec.mods.gather(pair + 1) & bit) != 0
+    return (static.mods.gather(pair) & bit) != 0, (static.mods.gather(pair + 1) & bit) != 0
 
 
 @triton.jit

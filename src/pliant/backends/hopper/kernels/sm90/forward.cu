@@ -1,0 +1,227 @@
+// Block-sparse attention, forward. A persistent block has a scheduler thread, a loader thread, and a consumer warpgroup
+// for each 64 queries of a tile. The consumers' pipeline runs straight through the boundary between two work items, so
+// short rows do not drain it.
+#include "config.h"  // generated: sizes and policies
+#include "dropout.cuh"
+#include "roles.cuh"
+#include "softmax.cuh"
+#include "staged.cuh"
+
+constexpr int GROUPS = TILE_QUERIES / 64;
+
+struct Arguments {
+  Schedule schedule;
+  float* lse;  // or null
+  float* max_scores;
+  const float* sinks;  // or null
+  Dropout dropout;
+  int heads, heads_per_kv_head, kv_batch_step;
+  float scale;
+  u32 zero;
+};
+
+struct Maps { TensorMap query, key, value, out; };
+
+struct Shared {
+  Tile<TILE_QUERIES, QK_WIDTH> query[QUERY_STAGES];
+  Tile<TILE_KEYS, QK_WIDTH> key[STAGES];
+  Tile<TILE_KEYS, V_WIDTH> value[STAGES];
+  Tile<16, 64> staging[WARPS];
+  Staged staged;
+  Step steps[STAGES], following[HAS_BIAS_TILE ? STAGES : 1];
+  StepQueue queue;
+  Channel<QUERY_STAGES> queries;
+  Channel<STAGES> keys;    // message n is tile n's step and keys
+  Channel<STAGES> values;  // message n is tile n - 1's values, since that is when they are needed
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args) {
+  Row keys, previous_keys;
+  Step following = HAS_BIAS_TILE ? shared.queue.pop(0) : Step{};
+  NO_UNROLL for (u32 n = 0, count = 0;; ++n, previous_keys = keys) {
+    const Step step = HAS_BIAS_TILE ? following : shared.queue.pop(n);
+    if (HAS_BIAS_TILE && !step.is(Step::DONE)) following = shared.queue.pop(n + 1);
+    if (step.is(Step::FIRST)) {
+      keys = {step.b * args.kv_batch_step, int(u32(step.h) / args.heads_per_kv_head)};
+      shared.queries.send(count++, shared.query->BYTES, [&](u32 stage, Barrier& done) {
+        load_tile(shared.query[stage], maps.query, {step.b, step.h, step.q}, done);
+      });
+    }
+    keys.position = step.kv();
+    shared.keys.send(n, step.is(Step::DONE) ? 0 : shared.key->BYTES, [&](u32 stage, Barrier& done) {
+      shared.steps[stage] = step;
+      if (HAS_BIAS_TILE) shared.following[stage] = following;
+      if (!step.is(Step::DONE)) load_tile(shared.key[stage], maps.key, keys, done);
+    });
+    shared.values.send(n, n ? shared.value->BYTES : 0, [&](u32 stage, Barrier& done) {
+      if (n) load_tile(shared.value[stage], maps.value, previous_keys, done);
+    });
+    if (step.is(Step::DONE)) return;
+  }
+}
+
+class Consumer {
+  Shared& shared;
+  const Maps& maps;
+  const Arguments& args;
+  const Masking& masking;
+  const int warp;
+  const PingPong<GROUPS> ping_pong;
+  u32 n = 0, count = ~0u;  // of tiles and of items
+  Step item;               // the first step of the item that `out` belongs to
+  bool out_is_stale = true;
+  ResidentBias resident_bias;
+  Softmax softmax;
+  float scores[SCORES];
+  float out[V_WIDTH / 2] = {};  // were it undefined, CUDA 12's ptxas would serialise every product
+  u32 weights[SCORES / 2] = {};
+
+ public:
+  DEVICE Consumer(Shared& shared, const Maps& maps, const Arguments& args, const Masking& masking, int warp)
+      : shared(shared), maps(maps), args(args), masking(masking), warp(warp), ping_pong(warp / 4) {}
+
+  DEVICE void run() {
+    if (HAS_BIAS_TILE) start_bias_tile(receive_step());
+    for (Step step = receive_step(); !step.is(Step::DONE); ++n, step = receive_step()) take(step);
+    start_values();
+    finish_values();
+    write_rows(softmax);
+    shared.staged.finish_fill(warp);
+    reclaim_staging();
+  }
+
+ private:
+  // Tile n's scores and softmax, overlapped with tile n - 1's values. The very first call multiplies nothing of use.
+  DEVICE void take(Step step) {
+    const Fragment fragment(masking.blocks, step, warp);
+    const Visibility visibility = masking.visibility(step, warp);
+    shared.staged.hoisted[warp].fill(masking.captures, fragment, args.scale);
+    const Step following = shared.following[HAS_BIAS_TILE ? n % STAGES : 0];
+    if (step.is(Step::FIRST)) shared.queries.receive(++count);
+    ping_pong.await();
+    start_scores();
+    start_values();
+    ping_pong.pass();
+    const Bits kept = args.dropout.kept(fragment, args.heads);
+    const float factor = exponent_factor(masking.captures, args.scale);
+    const bool must_move = TRACKS_MAX || softmax.is_coarse(factor) || step.is(Step::FIRST);
+    finish_scores(step);
+    const Softmax finished = softmax;
+    if (!OVERLAPS_VALUES) retire_values(step, finished);  // then the old and the new weights can share registers
+
+    if (step.is(Step::FIRST)) softmax = {};
+    modify_scores(step, visibility);
+    if (HAS_BIAS_TILE) pin(scores), start_bias_tile(following);
+    u32 new_weights[SCORES / 2];
+    float shrink[2];
+    const bool moved = softmax.weigh(new_weights, scores, factor, kept, must_move, shrink);
+    if (OVERLAPS_VALUES) retire_values(step, finished);
+    // ptxas would merge a plain copy into registers that a product is still reading, and then serialise all products.
+    UNROLL for (int i = 0; i < SCORES / 2; ++i) weights[i] = new_weights[i] ^ (OVERLAPS_VALUES ? args.zero : 0);
+    if (moved && !out_is_stale) {
+      UNROLL for (int i = 0; i < V_WIDTH / 2; ++i) out[i] *= shrink[half_of(i)];
+    }
+  }
+
+  // Awaits the previous tile's values. If `step` opens a new item, that completes the old one, whose softmax is given.
+  DEVICE void retire_values(Step step, const Softmax& rows) {
+    finish_values();
+    out_is_stale = step.is(Step::FIRST);
+    if (!out_is_stale) return;
+    if (n) write_rows(rows);
+    item = step;
+  }
+
+  // A bias tile takes longer to arrive than the scores take, so it starts as soon as the last one has been read.
+  DEVICE void start_bias_tile(Step step) {
+    if (!resident_bias.claim(step)) shared.staged.start_bias_tile(masking, step, warp);
+  }
+
+  DEVICE Step receive_step() {
+    shared.keys.receive(n);
+    return shared.steps[n % STAGES];
+  }
+
+  DEVICE void start_scores() {
+    start_dot_rows<QK_WIDTH>(scores, Operand(shared.query[count % QUERY_STAGES], 64 * ping_pong.group),
+                             Operand(shared.key[n % STAGES]));
+  }
+
+  DEVICE void finish_scores(Step step) {
+    mma_wait<1>(), pin(scores);
+    shared.keys.release(n);
+    if (step.is(Step::LAST)) shared.queries.release(count);
+  }
+
+  DEVICE void start_values() {
+    shared.values.receive(n);
+    start_weighted_sum(out, weights, Operand(shared.value[n % STAGES]), !out_is_stale);
+  }
+
+  DEVICE void finish_values() {
+    mma_wait<0>(), pin(out), pin(weights);
+    shared.values.release(n);
+  }
+
+  DEVICE void modify_scores(Step step, const Visibility& visibility) {
+    const Fragment fragment(masking.blocks, step, warp);
+    const bool is_inside = step.kind() == FULL || step.kind() == PARTIAL;
+    const StagedTile staged = shared.staged.finish_fill(warp, Staged::slot_of(step));
+    if (SCORE_NEEDS_CLAMP && !is_inside) apply_score_mod<true>(fragment, staged);
+    else apply_score_mod<false>(fragment, staged);
+    if (step.kind() != FULL) {
+      UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = visibility.apply(i, scores[i], -infinity());
+    }
+  }
+
+  template <bool CLAMPED> DEVICE void apply_score_mod(const Fragment& fragment, const StagedTile& staged) {
+    UNROLL for (int i = 0; i < SCORES; ++i)
+      scores[i] = logit(masking.captures, AT(fragment.at<CLAMPED>(i)), scores[i], args.scale, staged.at(i).values);
+  }
+
+  DEVICE void write_rows(const Softmax& rows) {
+    float inverse[2];
+    UNROLL for (int half = 0; half < 2; ++half)
+      inverse[half] = __fdividef(DROPS ? args.dropout.gain : 1, write_statistics(rows, half));
+    u32 pairs[V_WIDTH / 4];
+    UNROLL for (int i = 0; i < V_WIDTH / 4; ++i)
+      pairs[i] = pack(out[2 * i] * inverse[i % 2], out[2 * i + 1] * inverse[i % 2]);
+    // A row that saw nothing is zero, even beside values that are not finite.
+    if (__any_sync(WHOLE_WARP, fmaxf(inverse[0], inverse[1]) == infinity())) {
+      UNROLL for (int i = 0; i < V_WIDTH / 4; ++i) pairs[i] = inverse[i % 2] == infinity() ? 0 : pairs[i];
+    }
+    store_rows(maps.out, {item.b, item.h, item.q + 16 * warp}, shared.staging[warp], pairs);
+  }
+
+  // Returns what the row's weighted sum is to be divided by.
+  DEVICE float write_statistics(const Softmax& rows, int half) {
+    const Blocks& blocks = masking.blocks;
+    const int q = item.q + 16 * warp + lane() / 4 + 8 * half;
+    float total = row_sum(rows.total[half]);
+    const float excess = DROPS || TRACKS_MAX ? 0 : row_sum(rows.excess(half));
+    if (q >= blocks.q_len) return total;
+    if (MASKED && item.is(Step::BROKEN) && blocks.is_broken(blocks.slice(item.b, item.h), q / blocks.q_size))
+      total = not_a_number();
+    const float factor = exponent_factor(masking.captures, args.scale);
+    const float largest = total > 0 ? rows.score(half, factor) : total == 0 ? -infinity() : total;
+    float lse = rows.lse(half, factor, total);
+    if (args.sinks) rows.add_sink(half, factor, __ldg(args.sinks + item.h), total, lse);
+    if (lane() % 4 == 0) {
+      const i64 at = (i64(item.b) * args.heads + item.h) * blocks.q_len + q;
+      if (args.lse) args.lse[at] = lse;
+      if (TRACKS_MAX) args.max_scores[at] = largest;
+    }
+    return total + excess;
+  }
+};
+
+extern "C" __global__ __launch_bounds__(128 * (GROUPS + 1), 1) void forward(const __grid_constant__ Maps maps,
+                                                                            const __grid_constant__ Arguments args,
+                                                                            const __grid_constant__ Masking masking) {
+  Shared& shared = dynamic_shared<Shared>();
+  if (threadIdx.x == 0)
+    shared.queue.channel.init(1), shared.queries.init(WARPS), shared.keys.init(WARPS), shared.values.init(WARPS);
+  take_roles(shared.queue, args.schedule, masking, [&] { run_loader(shared, maps, args); },
+             [&](int warp) { Consumer(shared, maps, args, masking, warp).run(); });
+}

@@ -1,0 +1,119 @@
+// Hopper's asynchronous copies and barriers, as thin wrappers over PTX.
+// A tile lies in shared memory as [chunks][rows][64 elements], with the 128-byte swizzle.
+#pragma once
+#include "warp.cuh"
+
+struct alignas(128) TensorMap { void* address; char rest[120]; };
+
+constexpr int ROW_BYTES = 128;
+constexpr int chunks_of(int width) { return (width + 63) / 64; }
+
+template <int ROWS, int WIDTH> struct alignas(1024) Tile {
+  static constexpr int CHUNK_BYTES = ROWS * ROW_BYTES, BYTES = chunks_of(WIDTH) * CHUNK_BYTES;
+  char bytes[BYTES];
+};
+
+// True in one lane of a converged warp, and always the same one.
+DEVICE bool is_leader() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// Puts ordinary stores to shared memory before later reads by the tensor cores or the TMA.
+DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+template <int N> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N)); }
+template <int N> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N)); }
+
+struct Barrier {
+  u64 state;
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address_of(this)), "r"(arrivals) : "memory");
+  }
+  DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_of(this)) : "memory"); }
+  DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address_of(this)), "r"(bytes)
+                 : "memory");
+  }
+  DEVICE void wait(u32 parity) {
+    asm volatile("{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN;}"
+                 ::"r"(address_of(this)), "r"(parity) : "memory");
+  }
+};
+
+// Guards a ring of buffers between one sending thread and the warps that receive. Both sides count messages from zero,
+// and message n uses buffer n % STAGES.
+template <int STAGES> struct Channel {
+  Barrier filled[STAGES], emptied[STAGES];
+
+  DEVICE void init(int receivers) {
+    UNROLL for (int i = 0; i < STAGES; ++i) filled[i].init(1), emptied[i].init(receivers);
+  }
+  // Runs `fill(stage, barrier)`. The message arrives once `bytes` have been copied under that barrier.
+  template <class Fill> DEVICE void send(u32 n, int bytes, Fill fill) {
+    const u32 stage = n % STAGES;
+    emptied[stage].wait((n / STAGES & 1) ^ 1);
+    fill(stage, filled[stage]);
+    filled[stage].arrive_expecting(bytes);
+  }
+  DEVICE void receive(u32 n) { filled[n % STAGES].wait(n / STAGES & 1); }
+  DEVICE void release(u32 n) {
+    __syncwarp();
+    if (is_leader()) emptied[n % STAGES].arrive();
+    __syncwarp();
+  }
+};
+
+template <int ROWS, int WIDTH>
+DEVICE void load_tile(Tile<ROWS, WIDTH>& tile, const TensorMap& map, Row first, Barrier& done) {
+  UNROLL for (int chunk = 0; chunk < chunks_of(WIDTH); ++chunk)
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 ::"r"(address_of(&tile) + chunk * tile.CHUNK_BYTES), "l"(&map), "r"(chunk * 64), "r"(first.position),
+                 "r"(first.h), "r"(first.b), "r"(address_of(&done)) : "memory");
+}
+
+// Brings a tile as far as L2, while its place in shared memory is still taken.
+template <int WIDTH> DEVICE void prefetch_tile(const TensorMap& map, Row first) {
+  UNROLL for (int chunk = 0; chunk < chunks_of(WIDTH); ++chunk)
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+                 ::"l"(&map), "r"(chunk * 64), "r"(first.position), "r"(first.h), "r"(first.b));
+}
+
+template <class T> DEVICE void load_whole(T& shared, const void* global, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(address_of(&shared)), "l"(global), "n"(sizeof(T)), "r"(address_of(&done)) : "memory");
+}
+
+DEVICE void store_chunk(const TensorMap& map, u32 shared, int chunk, Row first) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               ::"l"(&map), "r"(chunk * 64), "r"(first.position), "r"(first.h), "r"(first.b), "r"(shared) : "memory");
+}
+
+DEVICE void add_floats(void* global, const void* shared, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               ::"l"(global), "r"(address_of(shared)), "r"(bytes) : "memory");
+}
+
+DEVICE void add_atomically(float4& global, float4 x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&global), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
+               : "memory");
+}
+
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until the copies that this warp's leader started have read their shared memory.
+DEVICE void reclaim_staging() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  __syncwarp();
+}
+
+// Hands what the warp wrote to the TMA. Returns whether this lane is the one to start the copies.
+DEVICE bool publish_staging() {
+  fence_async();
+  __syncwarp();
+  return is_leader();
+}

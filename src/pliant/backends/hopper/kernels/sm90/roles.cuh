@@ -1,0 +1,65 @@
+// How the warps of a persistent block divide its work.
+#pragma once
+#include "head_schedule.cuh"
+#include "masking.cuh"
+#include "matrix.cuh"
+
+// From the scheduler to the loader. It is short, because drawing items late keeps the blocks' loads even.
+struct StepQueue {
+  static constexpr int LENGTH = 2;
+  Step steps[LENGTH];
+  Channel<LENGTH> channel;
+
+  DEVICE void push(u32 n, Step step) { channel.send(n, 0, [&](u32 slot, Barrier&) { steps[slot] = step; }); }
+  DEVICE Step pop(u32 n) {
+    channel.receive(n);
+    const Step step = steps[n % LENGTH];
+    channel.emptied[n % LENGTH].arrive();
+    return step;
+  }
+};
+
+// The host checks that a kernel starts with the whole register file, for the roles to divide.
+constexpr int PRODUCER_REGISTERS = WARPS == 8 ? 24 : 32, CONSUMER_REGISTERS = WARPS == 8 ? 240 : 160;
+static_assert(4 * PRODUCER_REGISTERS + WARPS * CONSUMER_REGISTERS <= 2048 / (4 + WARPS) / 8 * 8 * (4 + WARPS));
+
+template <class Shared> DEVICE Shared& dynamic_shared() {
+  extern __shared__ __align__(1024) char memory[];
+  return *reinterpret_cast<Shared*>(memory);
+}
+
+// The first warpgroup has the scheduler and the loader, and gives its registers to the others, which consume. Thread 0
+// must have initialised the channels.
+template <class Load, class Consume>
+DEVICE void take_roles(StepQueue& queue, const Schedule& schedule, const Masking& masking, Load load, Consume consume) {
+  fence_async();
+  __syncthreads();
+  const int warp = uniform(threadIdx.x / 32) - 4;
+  if (warp < 0) {
+    give_up_registers<PRODUCER_REGISTERS>();
+    if (warp == -4 && is_leader()) {
+      if constexpr (OWNS_HEADS) run_head_scheduler(queue, schedule, masking.lists, masking.blocks);
+      else run_scheduler(queue, schedule, masking.lists, masking.blocks);
+    }
+    if (warp == -3 && is_leader()) load();
+  } else {
+    take_registers<CONSUMER_REGISTERS>();
+    consume(warp);
+  }
+}
+
+// The consumer groups alternate at the tensor cores, so that one's arithmetic runs beside another's products.
+template <int GROUPS> struct PingPong {
+  static constexpr int FIRST_BARRIER = 1, END_BARRIER = FIRST_BARRIER + GROUPS;  // barrier 0 is the whole block's
+  const int group;
+
+  DEVICE PingPong(int group) : group(group) {
+    if (group == GROUPS - 1) pass();
+  }
+  DEVICE void await() const {
+    if (GROUPS > 1) named_sync(FIRST_BARRIER + group, 256);
+  }
+  DEVICE void pass() const {
+    if (GROUPS > 1) named_arrive(FIRST_BARRIER + (group + 1) % GROUPS, 256);
+  }
+};

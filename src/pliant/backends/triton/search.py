@@ -1,0 +1,243 @@
+"""Tells the tuner how to list and build the tilings of each attention kernel."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ...compiler.ir.graph import Axis, Node
+from ...compiler.ir.program import Program
+from ...compiler.render.triton import pack_captures
+from ...runtime.triton_launcher import Constant, Functions, Gpu, Options, gpu_of, pointer_to
+from ...runtime.tuning_records import as_stored
+from ..spec import Spec
+from ..streaming import streamed_axis
+from . import tilings, varied_tilings
+from .kernels import backward, forward, streaming, tangents, weights
+from .kernels.dropout import Dropout
+from .kernels.gathered import Lists, Readers
+from .kernels.rows import View
+from .kernels.schedule import Blocks, Schedule
+from .kernels.sweep import Call
+from .mods import RenderedMods, Target, render_mods
+from .schedules import NO_MASK
+from .tilings import LONGEST_SIDE, TALLEST_IN_DECODING, Role, Tiling, Work
+from .variation import Variation
+
+_KERNELS = {
+    Role.FORWARD: forward.attend,
+    Role.DECODE: forward.attend_to_split,
+    Role.QUERY_GRADIENTS: backward.query_gradients,
+    Role.KEY_GRADIENTS: backward.key_gradients,
+    Role.STREAMING_FORWARD: streaming.attend_streaming,
+    Role.STREAMING_BACKWARD: streaming.streaming_gradients,
+    Role.CAPTURE_GRADIENTS: streaming.streaming_gradients,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Constants(Constant, Variation):
+    """All that a kernel knows at compile time, besides the dtypes."""
+
+    mods: Functions
+    scatters: tuple[Target, ...]
+    is_linear: bool
+    qk_width: int
+    v_width: int
+    has_mask: bool
+    straddles: bool  # whether a tile may lie in several blocks of the mask
+    wide: bool  # whether offsets within a head need 64 bits
+    precision: str  # of float32 products
+    outer: tl.constexpr  # a plain number could not be part of a shape
+    inner: tl.constexpr
+    subtile: tl.constexpr
+    twice: bool
+    has_dropout: bool
+    starts_early: bool
+    has_all_keys: bool
+    streams_heads: bool  # and not batch entries
+    is_whole_matrix: bool
+    pitch: int  # the lanes of a gathered tile that one entry takes, or one token
+    transposes: bool  # whether products have the inner side as their rows
+
+
+class KernelClass(NamedTuple):
+    """What calls must have in common, besides their program, to share a kernel."""
+
+    work: Work
+    dtype: torch.dtype
+    trained: tuple[int, ...]
+    has_mask: bool
+    wide: bool
+    scale_is_positive: bool
+    allows_tf32: bool
+    is_split: bool  # whether a decoding step leaves partials for merging
+    magnitudes: tuple[int, ...]  # of the sizes, which matter to a timing alone
+
+
+class Extras(NamedTuple):
+    """What few calls have. It is part of their class too."""
+
+    has_dropout: bool
+    has_fixed_point_totals: bool
+    lacks_keys: bool
+    streams_heads: bool
+
+
+class Search(NamedTuple):
+    gpu: Gpu
+    program: Program
+    kind: KernelClass
+    extras: Extras
+    variation: Variation
+    tangent: Node | None  # of the score, in a forward-mode pass
+
+    def identities(self) -> Iterator[Iterable[str]]:
+        stored = self._replace(program=dataclasses.replace(self.program, folds_base=True))
+        digest = hashlib.sha256(as_stored(stored._mods().functions.source).encode()).hexdigest()[:32]
+        extras = [name for name, is_present in self.extras._asdict().items() if is_present]
+        yield (
+            self.gpu.chip.name,
+            triton.__version__,
+            digest,
+            as_stored(repr(self.kind)),
+            *extras,
+            *self.variation.names(),
+        )
+
+    def candidates(self) -> list[Tiling]:
+        work, chip = self.kind.work, self.gpu.chip
+        if work.role.streams:
+            return tilings.for_streaming(work, chip)
+        return varied_tilings.fitting(work, self.variation, chip, self._mods().heft, bool(self.kind.trained))
+
+    def build(self, config: Tiling) -> tuple[Any, Constants]:
+        kind, work, mods = self.kind, self.kind.work, self._mods()
+        masking = kind.has_mask, work.straddles(config)
+        sides = tl.constexpr(config.outer), tl.constexpr(config.inner), tl.constexpr(work.subtile(config))
+        policies: tuple[Any, ...] = (
+            bool(config.twice),
+            self.extras.has_dropout,
+            work.role is Role.DECODE and self.gpu.launches_early,
+        )
+        policies += not self.extras.lacks_keys, self.extras.streams_heads, work.role is Role.STREAMING_BACKWARD
+        policies += self.variation.pitch_in(work.role, config.inner), self._transposes(config)
+        widths, variation = (work.qk_width, work.v_width), vars(self.variation)
+        static = Constants(*mods[:3], *widths, *masking, kind.wide, self._precision(), *sides, *policies, **variation)
+        arguments = *self._example_operands(), self._example_call(), static
+        options = Options(config.warps, config.stages, mods.may_fuse, static.starts_early)
+        return self.gpu.kernel(self._function(), arguments, options), static
+
+    def _function(self) -> Any:
+        role, variation = self.kind.work.role, self.variation
+        if variation.weights:
+            return weights.weigh_keys if role is Role.KEY_GRADIENTS else weights.weigh_rows
+        if variation.is_forward_mode:
+            return tangents.push_tangents
+        return forward.attend_to_entries if variation.entry_size and role is Role.DECODE else _KERNELS[role]
+
+    def _transposes(self, config: Tiling) -> bool:
+        return varied_tilings.transposes(config, self.kind.work, self.variation, self.gpu.chip)
+
+    def _example_operands(self) -> tuple[Any, ...]:
+        """Returns arguments of the types that launches will have."""
+        kind, floats = self.kind, pointer_to(torch.float32)
+        view = View(pointer_to(kind.dtype), 0, 0, 0)
+        operands = forward.Operands(view, view, view)
+        results, steps = example_results(torch.float32 if kind.is_split else kind.dtype), streaming.Streaming(0)
+        incoming, terms = backward.Incoming(view, view, floats, floats, 0), backward.RowTerms(floats, floats)
+        total, sums = pointer_to(torch.int64) if self.extras.has_fixed_point_totals else floats, View(floats, 0, 0, 0)
+        totals = (
+            *[total] * len(kind.trained),
+            backward.KeyGradients(sums, sums, 0) if self.variation.adds_to_keys else 0,
+        )
+        if self.variation.weights:
+            return operands, weights.Weighing(floats, floats)
+        if self.variation.is_forward_mode:
+            return operands, operands, *[tangents.RowResults(view, floats)] * 2
+        match kind.work.role:
+            case Role.FORWARD | Role.DECODE:
+                return operands, results
+            case Role.QUERY_GRADIENTS:
+                return operands, incoming, terms, view, totals
+            case Role.KEY_GRADIENTS:
+                return operands, incoming, terms, backward.KeyGradients(view, view, 0)
+            case Role.STREAMING_FORWARD:
+                return operands, results, steps
+        return operands, incoming, operands, totals, steps
+
+    def _example_call(self) -> Call:
+        words, program = pointer_to(torch.int32), self.program
+        captures = [pointer_to(layout.dtype).view([1] * layout.rank) for layout in program.layouts]
+        parameters = [0.0 if dtype.is_floating_point else 0 for dtype in program.parameter_types]
+        dropout: Any = Dropout(words, 0, 0.0) if self.extras.has_dropout else 0
+        return Call(0, 0, 0, 0, 0, 0.0, pack_captures(captures, parameters), dropout, *self._example_mask())
+
+    def _example_mask(self) -> tuple[Any, Any]:
+        words, role = pointer_to(torch.int32), self.kind.work.role
+        if self.variation.entry_size:
+            return Lists(words, 0, 0, 0), Readers(words, pointer_to(torch.int64)) if role is Role.KEY_GRADIENTS else 0
+        schedule = NO_MASK[1] if role.streams else Schedule(words, 0, 0, 0)
+        return (Blocks(words, 0, 0, 0, 0, 0), schedule) if self.kind.has_mask else NO_MASK
+
+    def _mods(self) -> RenderedMods:
+        """Renders the mods for this chip.
+
+        Data-centre Blackwell's pipeline may start on a tile that does not exist, and guards only `tl.load`.
+        """
+        kind, gpu = self.kind, self.gpu
+        direct_gather = gpu.has_ptx and not 100 <= gpu.chip.target.arch < 120
+        coarse_tanh = gpu.has_ptx and kind.dtype == torch.bfloat16
+        axis = (Axis.HEAD if self.extras.streams_heads else Axis.BATCH) if kind.work.role.streams else None
+        varied = self.variation.softmax, self.variation.entry_size > 0, self.tangent
+        return render_mods(
+            self.program, kind.trained, kind.scale_is_positive, direct_gather, coarse_tanh, axis, *varied
+        )
+
+    def _precision(self) -> str:
+        """Returns the precision of float32 products.
+
+        Three TF32 products are as accurate as one in float32, and several times as fast.
+        """
+        if self.kind.dtype != torch.float32 or not self.gpu.has_ptx:
+            return "ieee"
+        return "tf32" if self.kind.allows_tf32 else "tf32x3"
+
+
+def example_results(dtype: torch.dtype) -> forward.Results:
+    floats = pointer_to(torch.float32)
+    return forward.Results(View(pointer_to(dtype), 0, 0, 0), floats, floats, 0, floats, 0, 0)
+
+
+def search_for(
+    spec: Spec, role: Role, variation: Variation, slices: int, rows: int, wide: bool, is_split: bool
+) -> Search:
+    tallest, sizes = LONGEST_SIDE, [slices, *spec.extents[2:]]
+    if role is Role.DECODE or variation.entry_size:
+        tallest, sizes = min(max(16, 1 << (rows - 1).bit_length()), TALLEST_IN_DECODING), [slices]
+    elif role in (Role.STREAMING_FORWARD, Role.STREAMING_BACKWARD):
+        tallest, sizes = max(16, 1 << (max(spec.extents[2:]) - 1).bit_length()), []
+    work = Work(role, spec.query.shape[3], spec.value.shape[3], spec.dtype.itemsize, tallest, _grain(spec, role))
+    trained = spec.trained.slots if spec.upstream and spec.trained and role is not Role.KEY_GRADIENTS else ()
+    policies = spec.mask_slices is not None, wide, spec.scale_is_positive, spec.allows_tf32, is_split
+    kind = KernelClass(work, spec.dtype, trained, *policies, tuple([size.bit_length() for size in sizes]))
+    lacks_keys = not spec.settings.has_all_keys and (bool(trained) or role is Role.STREAMING_BACKWARD)
+    streams_heads = role.streams and streamed_axis(spec) is Axis.HEAD
+    extras = Extras(spec.has_dropout, bool(trained) and spec.is_deterministic, lacks_keys, streams_heads)
+    return Search(gpu_of(spec.device), spec.program, kind, extras, variation, spec.tangents and spec.tangents.score)
+
+
+def _grain(spec: Spec, role: Role) -> tuple[int, int]:
+    if spec.mask_slices is None:
+        return LONGEST_SIDE, LONGEST_SIDE
+    sides = list(zip(spec.block_size, spec.extents[2:], strict=True))
+    q, kv = [LONGEST_SIDE if size == length else math.gcd(size, LONGEST_SIDE) for size, length in sides]
+    if role is Role.DECODE:  # its one outer tile has every query of every head in a group
+        heads_differ = 1 < spec.mask_slices[1] != spec.key.shape[1]
+        return 0 if heads_differ or sides[0][0] < sides[0][1] else LONGEST_SIDE, kv
+    return (kv, q) if role is Role.KEY_GRADIENTS else (q, kv)

@@ -1,0 +1,84 @@
+"""The tilings of a `Variation`. Most are those of a usual kernel that holds as much. No timing has ranked them."""
+
+import itertools
+
+from ...runtime.triton_launcher import Chip
+from . import tilings
+from .tilings import Role, Tiling, Work
+from .variation import Variation
+
+_NO_VALUES = 16  # the narrowest width that a tile can have
+_WGMMA_ROWS = 64
+_TILE_REGISTERS = 192  # of a thread, which leaves some for addresses and mods
+_WIDE = 512  # columns, from which a backward pass would spill with `_WGMMA_ROWS` of them gathered
+_SMALLEST = Tiling(16, 16, 4, 1)
+
+
+def fitting(work: Work, variation: Variation, chip: Chip, heft: int, trains_captures: bool) -> list[Tiling]:
+    """Returns the tilings that should fit, likeliest first."""
+    like = _usual_work(work, variation)
+    usual = [x for x in tilings.ranked(like, chip, heft, trains_captures) if tilings.fits(x, like, chip)]
+    if like == work and not variation.entry_size:
+        return usual
+    first = _gathering(work, variation, chip) if variation.entry_size else []
+    widest = 32 if variation.adds_to_keys else 64  # an address for each lane takes registers that no estimate counts
+    usual = [x for x in usual if x.inner <= widest]
+    return list(dict.fromkeys([*first, *usual, _SMALLEST]))  # an estimate by likeness may rule out too much
+
+
+def transposes(tiling: Tiling, work: Work, variation: Variation, chip: Chip) -> bool:
+    """Whether products are turned, so that the gathered side gives `wgmma` its rows.
+
+    The columns of the sums are then rows too, which lets two warpgroups share them.
+    """
+    is_short = tiling.outer < _WGMMA_ROWS or tiling.warps > 4
+    return _gathers_for_wgmma(work, variation, chip) and is_short and tiling.inner >= _WGMMA_ROWS
+
+
+def _usual_work(work: Work, variation: Variation) -> Work:
+    if variation.weights:
+        work = work._replace(role=Role.FORWARD, v_width=_NO_VALUES)
+    if variation.is_forward_mode:
+        work = work._replace(qk_width=2 * work.qk_width, v_width=2 * work.v_width)
+    if variation.entry_size and work.tallest == _SMALLEST.outer:  # only decoding has tiles that are wider than tall
+        work = work._replace(role=Role.DECODE)
+    return work
+
+
+def _gathers_for_wgmma(work: Work, variation: Variation, chip: Chip) -> bool:
+    return variation.entry_size > 0 and chip.target.arch == 90 and work.itemsize == 2
+
+
+def _gathering(work: Work, variation: Variation, chip: Chip) -> list[Tiling]:
+    is_backward = work.role in (Role.QUERY_GRADIENTS, Role.KEY_GRADIENTS) and not variation.weights
+    if is_backward and max(work.columns) >= _WIDE and work.itemsize == 2 and chip.target.backend == "cuda":
+        return [Tiling(min(work.tallest, 32), 16 if variation.adds_to_keys else 32, 8, 2)]
+    return _gathering_on_hopper(work, variation, chip) if _gathers_for_wgmma(work, variation, chip) else []
+
+
+def _gathering_on_hopper(work: Work, variation: Variation, chip: Chip) -> list[Tiling]:
+    """The tallest tile gathers least. A token's list is short, so more programs serve it better than more stages."""
+    held, gathered, summed = _columns(work, variation)
+    depths = (3, 2) if work.role is Role.KEY_GRADIENTS else (2, 3)
+    return [
+        Tiling(outer, _WGMMA_ROWS, warps, stages)
+        for outer, warps, stages in itertools.product((64, 32, 16), (4, 8), depths)
+        if outer <= work.tallest
+        and outer * (summed + 2 * _WGMMA_ROWS) <= _TILE_REGISTERS * warps * chip.target.warp_size
+        and (outer * (held + _WGMMA_ROWS) + stages * _WGMMA_ROWS * gathered) * work.itemsize <= chip.shared_bytes
+    ]
+
+
+def _columns(work: Work, variation: Variation) -> tuple[int, int, int]:
+    """Returns the total widths of the outer tile's operands, of the inner tile's, and of the sums."""
+    qk, v = work.columns
+    gathered = qk if variation.value_is_key else qk + v
+    if variation.weights:
+        return qk, qk, 0
+    if variation.is_forward_mode:
+        return qk + qk * variation.moves_query, gathered + qk * variation.moves_key + v * variation.moves_value, v
+    if work.role is Role.DECODE:
+        return qk, gathered, v
+    if work.role is Role.KEY_GRADIENTS:
+        return qk + v, gathered, qk + v
+    return qk + v, gathered, qk + (qk + v) * variation.adds_to_keys

@@ -1,0 +1,1 @@
+"""The expression graph: its nodes, its operations, and their evaluation with PyTorch."""

@@ -1,0 +1,96 @@
+"""Renders graphs as Triton functions, whose arguments are scalars or tiles that broadcast against one another."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..ir.graph import PROVEN, Axis, Node, Number, walk
+from ..ir.ops import OPS
+from ..ir.program import Layout
+from .offsets import element_offset
+
+POSITION = ("b", "h", "q", "kv")
+
+
+def render_module(functions: Iterable[str], direct_gather: bool = False, coarse_tanh: bool = False) -> str:
+    """Renders a module of the given functions. Both options need an NVIDIA GPU."""
+    tanh, gather = "coarse" if coarse_tanh else "exact", "direct" if direct_gather else "plain"
+    support = f"from {__package__}.triton_support import"
+    return "\n\n".join([f"{support} *\n{support} {tanh}_tanh as fast_tanh, {gather}_gather as gather\n", *functions])
+
+
+def render_function(name: str, arguments: Sequence[str], result: Node, layouts: Sequence[Layout]) -> str:
+    """Renders a function of the packed captures and of `arguments`, the inputs that `result` may read."""
+    body = _Body(layouts)
+    returned = body.emit(result)
+    head = f"@triton.jit\ndef {name}({', '.join(['captures', *arguments])}):\n"
+    return f"{head}{''.join(body.lines)}    return {returned}\n"
+
+
+def pack_captures(captures: Sequence[Tensor], parameters: Sequence[Number]) -> tuple[object, ...]:
+    """Returns a tuple for each capture, then a tuple of the parameters, padded so that it is never empty."""
+    if not captures and not parameters:
+        return ((0,),)
+    described = [(capture, *capture.shape, *capture.stride()) for capture in captures]
+    return (*described, (*[value if type(value) is float else int(value) for value in parameters], 0))
+
+
+def rounds_every_step(*roots: Node) -> bool:
+    """Whether the graphs forbid FMA contraction, which Triton can disable only for a whole kernel."""
+    return any(node.op == "fit" and node.value == node.dtype for node in walk(*roots))
+
+
+def varies_by_score(node: Node) -> bool:
+    """Whether the node is a whole tile, and not a row, a column or a scalar."""
+    return node.reads & ~(Axis.BATCH | Axis.HEAD) not in (Axis.NONE, Axis.QUERY, Axis.KEY)
+
+
+def _type(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch", "tl")
+
+
+def _literal(value: Number, dtype: torch.dtype) -> str:
+    scalar = f"tl.full((), {repr(value) if math.isfinite(value) else f'float({str(value)!r})'}, {_type(dtype)})"
+    return f"{scalar} * -1" if repr(value) == "-0.0" else scalar  # `full` drops the sign of a zero
+
+
+class _Body:
+    def __init__(self, layouts: Sequence[Layout]) -> None:
+        self.layouts = layouts
+        self.lines: list[str] = []
+        self.names: dict[Node, str] = {}
+
+    def emit(self, root: Node) -> str:
+        for node in walk(root):
+            if node not in self.names:
+                expression = self._expression(node, [self.names[arg] for arg in node.args])
+                self.names[node] = f"v{len(self.lines)}"
+                self.lines.append(f"    {self.names[node]} = {expression}\n")
+        return self.names[root]
+
+    def _expression(self, node: Node, args: list[str]) -> str:
+        held = _type(node.dtype)
+        match node.op:
+            case "const":
+                return _literal(node.value, node.dtype)
+            case "input":
+                return f"{'(q - kv)' if node.value == 'diagonal' else node.value}.to({held})"
+            case "parameter":
+                return f"tl.full((), captures[{len(self.layouts)}][{node.value}], {held})"
+            case "size" | "stride":
+                slot, dimension = node.value
+                place = 1 + dimension + (self.layouts[slot].rank if node.op == "stride" else 0)
+                return f"captures[{slot}][{place}].to({held})"
+            case "load":
+                slot, load = node.value[0], "gather" if varies_by_score(node) else "tl.load"
+                return f"{load}(captures[{slot}][0] + {self.emit(element_offset(node, self.layouts[slot]))}).to({held})"
+            case "cast":
+                return f"{args[0]}.to({held})"
+            case "fit":
+                return f"{args[0]}.to({_type(node.value)}).to({held})"
+        op = OPS[node.op]
+        is_fast = node.dtype == torch.float32 and node.reads & (Axis.SCORE | Axis.GRAD)
+        cheaper = op.triton_proven if node.value == PROVEN else op.triton_fast if is_fast else None
+        return (cheaper or op.triton).format(*args)

@@ -1,0 +1,1 @@
+"""Runs mods on symbols, and records what they do on a tape."""
