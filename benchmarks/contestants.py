@@ -2,12 +2,15 @@
 
 import functools
 
+import ampere
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as pytorch
 from workloads import Mods, Workload
 
 import pliant
+
+STAND_IN = ampere.install_if_asked()  # on import, so that it reaches the processes that a benchmark spawns
 
 
 def _bind(module, attention, workload: Workload, mods: Mods, backend: str):
@@ -28,20 +31,45 @@ def flex(workload: Workload, mods: Mods, backend: str = "AUTO", mode: str | None
     return _bind(pytorch, torch.compile(pytorch.flex_attention, dynamic=False, mode=mode), workload, mods, backend)
 
 
-def cudnn(workload: Workload, mods: Mods, dropout_p: float = 0.0):
+def flex_flash(workload: Workload, mods: Mods):
+    """FlashAttention-4 under mods, where it has no path of its own."""
+    return flex(workload, mods, "FLASH") if workload.built_in is None else None
+
+
+def _plain_sdpa(workload: Workload, backend: SDPBackend, dropout_p: float = 0.0):
     if workload.built_in is None or set(workload.built_in) - {"causal"}:
         return None
 
     def attend(query, key, value):
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        with sdpa_kernel(backend):
             options = {"is_causal": bool(workload.built_in), "enable_gqa": key.shape[1] != query.shape[1]}
             return torch.nn.functional.scaled_dot_product_attention(query, key, value, dropout_p=dropout_p, **options)
 
     return attend
 
 
+def cudnn(workload: Workload, mods: Mods, dropout_p: float = 0.0):
+    return None if workload.dtype == torch.float32 else _plain_sdpa(workload, SDPBackend.CUDNN_ATTENTION, dropout_p)
+
+
+def sdpa_flash(workload: Workload, mods: Mods):
+    """FlashAttention-2, which was written for Ampere."""
+    if workload.dtype == torch.float32 or workload.value_shape != workload.key_shape:
+        return None
+    return _plain_sdpa(workload, SDPBackend.FLASH_ATTENTION)
+
+
+def sdpa(workload: Workload, mods: Mods):
+    """With a mask or a bias as a tensor, on whichever kernel PyTorch picks. In float32, on its one fused kernel."""
+    if mods.attn_mask is None:
+        return _plain_sdpa(workload, SDPBackend.EFFICIENT_ATTENTION) if workload.dtype == torch.float32 else None
+    if STAND_IN:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it would use Hopper's instructions
+    return lambda *inputs: torch.nn.functional.scaled_dot_product_attention(*inputs, attn_mask=mods.attn_mask())
+
+
 def flash_attention_4(workload: Workload, mods: Mods):
-    if workload.built_in is None:
+    if workload.built_in is None or workload.dtype == torch.float32:
         return None
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
 
@@ -68,8 +96,8 @@ OURS = {"pliant": ours, "pliant-triton": functools.partial(ours, backend="TRITON
 PEERS = {
     "flex": flex,
     "flex-tuned": functools.partial(flex, mode="max-autotune-no-cudagraphs"),
-    "flex-FLASH": functools.partial(flex, backend="FLASH"),
-    "FA4": flash_attention_4,
-    "cuDNN": cudnn,
+    "SDPA": sdpa,
+    "SDPA-flash": sdpa_flash,
 }
-CONTESTANTS = OURS | PEERS
+HOPPER_PEERS = {"flex-FLASH": flex_flash, "FA4": flash_attention_4, "cuDNN": cudnn}
+CONTESTANTS = OURS | PEERS | ({} if STAND_IN else HOPPER_PEERS)

@@ -7,8 +7,8 @@ from tables import row, table
 
 import pliant
 from pliant.distributed import dealing
-from pliant.distributed.global_mask import tiles_of
-from pliant.distributed.plan import make_plan
+from pliant.distributed.assignment import assign
+from pliant.torch_ops.masks import read_mask
 
 LENGTH, BLOCK = 2**20, 128
 BLOCK_BYTES = BLOCK * 8 * 2 * 128 * 2  # keys and values of 8 heads of size 128, in 16 bits
@@ -32,20 +32,22 @@ MASKS = {  # from a device
 
 def figures(mask, ranks):
     start = time.perf_counter()
-    plan = make_plan(tiles_of(mask)[0], ranks)
+    assignment = assign(read_mask(mask)[0], ranks)
     seconds = time.perf_counter() - start
-    blocks, mean = len(plan.key_owners), plan.work.sum() / ranks
+    blocks, mean = len(assignment.key_owners), assignment.work.sum() / ranks
     contiguous = torch.zeros(ranks).index_add_(0, dealing.in_order(blocks, ranks), mask.to_dense()[0, 0].sum(1).float())
-    in_lockstep = sum((plan.work * (plan.stages == stage)).sum(1).max() for stage in range(plan.stage_count))
-    fetched = ((plan.work > 0) & (plan.key_owners != torch.arange(ranks)[:, None])).sum(1)
+    in_lockstep = sum(
+        (assignment.work * (assignment.stages == stage)).sum(1).max() for stage in range(assignment.stage_count)
+    )
+    fetched = ((assignment.work > 0) & (assignment.key_owners != torch.arange(ranks)[:, None])).sum(1)
     gathered = blocks * (ranks - 1)
     return [
-        *(f"{work / mean:.3f}" for work in (plan.work.sum(1).max(), contiguous.max(), in_lockstep)),
+        *(f"{work / mean:.3f}" for work in (assignment.work.sum(1).max(), contiguous.max(), in_lockstep)),
         f"{fetched.sum() * BLOCK_BYTES / 2**30:.2f}",
         f"{gathered * BLOCK_BYTES / 2**30:.0f}",
         f"{fetched.sum() / gathered:.1%}",
         f"{fetched.max() * BLOCK_BYTES / 2**30:.2f}",
-        plan.stage_count,
+        assignment.stage_count,
         f"{seconds:.2f}",
     ]
 

@@ -13,11 +13,12 @@ from tables import row, table
 
 import pliant
 from pliant.attention import check_call
+from pliant.backends.spec import Settings
 from pliant.distributed import exchange
-from pliant.distributed.global_mask import tiles_of
+from pliant.distributed.assignment import assign
 from pliant.distributed.passes import Attention
-from pliant.distributed.plan import make_plan
-from pliant.distributed.share import share_of
+from pliant.distributed.shard import shard_of
+from pliant.torch_ops.masks import read_mask
 
 HEADS, KV_HEADS, WIDTH = 8, 2, 128
 
@@ -41,9 +42,9 @@ def of_one_device(mask):
 
 
 def of_busiest_rank(mask, ranks):
-    tiles, unbuilt = tiles_of(mask)
-    plan = make_plan(tiles, ranks)
-    share = share_of(plan, int(plan.work.sum(1).argmax()), tiles, unbuilt)
+    tiles, unbuilt = read_mask(mask)
+    assignment = assign(tiles, ranks)
+    shard = shard_of(assignment, int(assignment.work.sum(1).argmax()), tiles, unbuilt)
     noise = torch.randn(LENGTH, 1, KV_HEADS, 2 * WIDTH, device="cuda", dtype=torch.bfloat16)
     finished = mock.Mock()
 
@@ -52,11 +53,12 @@ def of_busiest_rank(mask, ranks):
         return finished
 
     def attend(query, key, value):
-        call = check_call(query, key, value, enable_gqa=True)._replace(mask_mod=mask.mask_mod)
-        return Attention(call, (LENGTH, LENGTH), share, None, False).run().out
+        call = check_call(query, key, value, enable_gqa=True)
+        call = call._replace(mask_mod=mask.mask_mod, settings=Settings(block_size=tiles.block_size))
+        return Attention(call, (LENGTH, LENGTH), shard, None).run().out
 
     with mock.patch.object(exchange.dist, "all_to_all_single", copy):
-        return milliseconds(attend, len(share.query_positions))
+        return milliseconds(attend, len(shard.query_positions))
 
 
 def main():

@@ -1,6 +1,6 @@
 """pliant on a CPU, beside SDPA and compiled FlexAttention. Linux only, for the memory figures.
 
-python benchmarks/cpu.py [speed] [mods] [threads] [startup] [memory] [--rounds N] [--no-flex]
+python benchmarks/cpu.py [speed] [mods] [indexed] [variations] [threads] [startup] [memory] [--rounds N] [--no-flex]
 """
 
 import argparse
@@ -135,6 +135,48 @@ def dropout(options):
         row(name, f"{ms[name, 0]:.1f}", f"{ms[name, 1]:.1f}")
 
 
+def indexed(options):
+    length, runners = 4096, {}
+    cases = {  # key heads, keys in an entry, and the target
+        "256 single keys, 8 heads a key head": (1, 1, "3"),
+        "4 blocks of 64, 8 heads a key head": (1, 64, ""),
+        "256 single keys, 1 head a key head": (HEADS, 1, ""),
+    }
+    table("of 4,096 keys (float32)", "pass", "index mask, ms", "dense, ms", "ratio", "target", "building it, ms")
+    for name, (kv_heads, size, target) in cases.items():
+        tensors = [inputs(length=length)[0], *inputs(heads=kv_heads, length=length)[:2]]
+        indices = torch.rand(1, kv_heads, length, length // size).topk(256 // size).indices
+        build = functools.partial(pliant.create_index_mask, indices, length, BLOCK_SIZE=size)
+        for who, mask in ("indexed", build()), ("dense", None):
+            attend = functools.partial(pliant.flex_attention, block_mask=mask, enable_gqa=True)
+            runners[who, "forward"] = functools.partial(attend, *tensors)
+            runners[who, "with backward"] = training(attend, tensors)
+        ms = race(runners | {"build": build}, options.rounds)
+        for step in "forward", "with backward":
+            ours, dense = ms["indexed", step], ms["dense", step]
+            row(name, step, f"{ours:.1f}", f"{dense:.1f}", f"{dense / ours:.2f}", target, f"{ms['build']:.1f}")
+
+
+def variations(options):
+    tensors, mask = tuple(inputs()), mask_for(RULES["causal"])
+    attend = functools.partial(pliant.flex_attention, block_mask=mask)
+    sigmoid = functools.partial(attend, score_mod=lambda s, b, h, q, k: torch.sigmoid(s - 9), softmax=False)
+    lse = attend(*tensors, return_lse=True)[1]
+    weights = functools.partial(pliant.attention_weights, *tensors[:2], block_mask=mask, lse=lse)
+    runners = {
+        "softmax, forward": functools.partial(attend, *tensors),
+        "softmax, with backward": training(attend, tensors),
+        "sigmoid without softmax, forward": functools.partial(sigmoid, *tensors),
+        "sigmoid without softmax, with backward": training(sigmoid, tensors),
+        "output and its tangent": functools.partial(torch.func.jvp, attend, tensors, tuple(inputs())),
+        "weights of each key, given lse": functools.partial(weights, per="key"),
+        "weights of each pair, given lse": weights,
+    }
+    table("float32, causal", "ms")
+    for name, ms in race(runners, options.rounds).items():
+        row(name, f"{ms:.1f}")
+
+
 def threads(options):
     one_head, ragged = inputs(heads=1, length=8192), inputs(heads=1, length=16384)
     on_documents = functools.partial(pliant.flex_attention, block_mask=mask_for(document_rule(16384), 16384))
@@ -207,7 +249,9 @@ def memory(options):
         row(f"{length}", f"{in_new_process(extra_memory, length):.0f}", f"{4 * HEADS * length * WIDTH * 4 / 2**20:.0f}")
 
 
-SECTIONS = {section.__name__: section for section in (speed, mods, dropout, threads, startup, memory)}
+SECTIONS = {
+    section.__name__: section for section in (speed, mods, dropout, indexed, variations, threads, startup, memory)
+}
 
 
 def main():

@@ -1,6 +1,7 @@
 """Times pliant's public API beside its peers on a GPU, and prints the table.
 
 Each workload compiles in a process of its own. When all have compiled, they are timed one after another.
+With PLIANT_STAND_IN=sm_80 or sm_86, a Hopper card stands in for an Ampere one.
 """
 
 import argparse
@@ -13,10 +14,10 @@ from pathlib import Path
 
 import torch
 import torch._functorch.config
-from contestants import CONTESTANTS
+from contestants import CONTESTANTS, STAND_IN
 from report import draw_chart, table
 from timing import median_milliseconds, peak_mebibytes
-from workloads import WORKLOADS, Mods, Workload
+from workloads import STAND_IN_TARGETS, WORKLOADS, Mods, Workload
 
 AGREEMENT = 2e-2  # of the norm; two right answers in bfloat16 differ by about 4e-3
 
@@ -26,7 +27,8 @@ def visible_pairs(workload: Workload, mods: Mods) -> int:
     if mods.mask_mod is None:
         return batch * workload.heads * workload.q_len * kv_len
     b, q, kv = (torch.arange(n, device="cuda") for n in (mods.mask_batch or 1, workload.q_len, kv_len))
-    count = sum(int(mods.mask_mod(b[:, None, None], 0, rows[:, None], kv).sum()) for rows in q.split(2048))
+    visible = lambda rows: mods.mask_mod(b[:, None, None], 0, rows[:, None], kv).expand(len(b), len(rows), kv_len)
+    count = sum(int(visible(rows).sum()) for rows in q.split(2048))
     return count * workload.heads * batch // len(b)
 
 
@@ -34,7 +36,7 @@ def prepare(name: str, contestants: list[str], dtype: torch.dtype) -> tuple[dict
     """Compiles each contestant's passes, and checks their results against the first contestant's."""
     workload, calls, failures, first_results = WORKLOADS[name], {}, {}, None
     inputs, mods = workload.inputs("cuda", dtype), workload.mods("cuda")
-    grad_out = torch.randn_like(inputs[0])
+    grad_out = inputs[0].new_empty((*inputs[0].shape[:3], workload.value_shape[3])).normal_()
     for contestant in contestants:
         try:
             attend = CONTESTANTS[contestant](workload, mods)
@@ -50,7 +52,8 @@ def prepare(name: str, contestants: list[str], dtype: torch.dtype) -> tuple[dict
         except Exception as error:  # a peer that cannot run a workload is a result too
             failures[contestant] = traceback.format_exception_only(error)[0].strip()[:160]
         torch.cuda.empty_cache()  # the workloads share the card
-    return calls, {"failures": failures, "flops": 4 * workload.width * visible_pairs(workload, mods)}
+    flops = 2 * (workload.width + workload.value_shape[3]) * visible_pairs(workload, mods)
+    return calls, {"failures": failures, "flops": flops}
 
 
 def _passes(attend, inputs, leaves, grad_out) -> tuple[dict, list[torch.Tensor]]:
@@ -85,7 +88,8 @@ def run(arguments: argparse.Namespace) -> dict:
         shared = manager.Barrier(len(arguments.workloads)), manager.Lock()
         futures = {name: pool.submit(measure, name, arguments, *shared) for name in arguments.workloads}
         rows = {name: _outcome(future) for name, future in futures.items()}
-    return {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "dtype": arguments.dtype, "rows": rows}
+    set_up = {"card": torch.cuda.get_device_name(), "stand_in": STAND_IN, "torch": torch.__version__}
+    return set_up | {"dtype": arguments.dtype, "rows": rows}
 
 
 def _outcome(future) -> dict:
@@ -94,7 +98,8 @@ def _outcome(future) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    usual = [*STAND_IN_TARGETS, "float32"] if STAND_IN else list(WORKLOADS)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=usual)
     parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     parser.add_argument("--rounds", type=int, default=9)

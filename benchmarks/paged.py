@@ -1,6 +1,8 @@
-"""Times decoding from a paged cache against decoding from contiguous tensors, on a GPU, in CUDA graphs.
+"""Times attention over pages against attention over contiguous tensors, on a GPU, in CUDA graphs.
 
-The sequences have unequal lengths and end within a page. So the contiguous call has a mask too, as it would in use.
+In decoding, the sequences have unequal lengths and end within a page. So the contiguous call has a mask too, as it
+would in use. `mixed_step` is one packed call for single tokens and chunks of prompts, against a contiguous call for
+each kind.
 """
 
 import argparse
@@ -11,12 +13,13 @@ import torch
 from timing import median_milliseconds
 
 import pliant
-from pliant.serving import PagedCache, Step
+from pliant.serving import PagedCache, Step, VarlenPlan
 
 HEADS, KV_HEADS, WIDTH = 32, 8, 128
 LAYERS = 32  # calls in one graph, which share a mask as a model's layers do
 SHAPES = (64, 2048), (16, 8192), (4, 32768)  # sequences, and the most tokens of one
 POOLS = {"pages of 128": (128, False), "pages of 16": (16, False), "scattered pages of 16": (16, True)}
+MIX = (60, 1, 4096), (2, 1024, 8192)  # sequences, the new tokens of each, and all its tokens
 
 randn = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
 
@@ -65,8 +68,8 @@ def filled_step(key, value, lengths, page_size, is_scattered):
     return step
 
 
-def graphs_for(rows, longest):
-    """The graphs, and the tensors that they read. A paged one builds its mask, and the contiguous one is given it."""
+def decoding_calls(rows, longest):
+    """A paged call builds its mask, and the contiguous one is given it."""
     query, (key, value) = randn(rows, HEADS, 1, WIDTH), randn(2, rows, KV_HEADS, longest, WIDTH)
     lengths = [random.randrange(longest * 3 // 4, longest) for _ in range(rows)]
     ends = torch.tensor(lengths, device="cuda")
@@ -78,7 +81,55 @@ def graphs_for(rows, longest):
         calls[name] = lambda step=step: in_layers(functools.partial(step.attend, query, step.block_mask()))()
         torch.testing.assert_close(calls[name]()[0], contiguous(), atol=2e-3, rtol=2e-2)
     calls["append"] = in_layers(functools.partial(step.append, *randn(2, rows, KV_HEADS, 1, WIDTH)))
-    return {name: graph_of(call) for name, call in calls.items()}, calls
+    return calls
+
+
+def packed(parts):
+    """Turns several `[sequences, heads, tokens, D]` into one `[tokens, heads, D]`."""
+    return torch.cat([x.transpose(1, 2).flatten(0, 1) for x in parts])
+
+
+def contiguous_call(query, key, value):
+    lengths = query.shape[2], key.shape[2]
+    mask_mod = pliant.masks.causal_lower_right(*lengths)
+    mask = pliant.create_block_mask(mask_mod, None, None, *lengths, query.device) if lengths[0] > 1 else None
+    return functools.partial(pliant.flex_attention, query, key, value, block_mask=mask, enable_gqa=True)
+
+
+def over_a_cache(query, key, value, counts, lengths):
+    shape = {"max_length": max(lengths), "kv_heads": KV_HEADS, "head_size": WIDTH}
+    cache = PagedCache(2 * len(key) // 16, 16, **shape, dtype=key.dtype, device=key.device)
+    reserve_scattered(cache, lengths, 16)
+    whole, step = Step(cache, len(counts), len(key), packed=True), Step(cache, len(counts), len(query), packed=True)
+    whole.plan(dict(enumerate(lengths)))
+    whole.append(key, value)
+    for row, (count, length) in enumerate(zip(counts, lengths, strict=True)):
+        cache.truncate(row, length - count)
+    step.plan(dict(enumerate(counts)))
+    step.append(*(torch.cat([y[-n:] for y, n in zip(x.split(lengths), counts, strict=True)]) for x in (key, value)))
+    return lambda: in_layers(functools.partial(step.attend, query, step.block_mask()))()
+
+
+def over_a_table(query, key, value, counts, lengths):
+    """The pool is an engine's own, and the lengths are whole pages."""
+    order = torch.randperm(len(key) // 16, device=key.device)
+    pools = [x.unflatten(0, (-1, 16))[order.argsort()] for x in (key, value)]
+    table = torch.nn.utils.rnn.pad_sequence(order.split([length // 16 for length in lengths]), batch_first=True)
+    edges, used = torch.tensor([0, *counts], device=key.device).cumsum(0), torch.tensor(lengths, device=key.device)
+    plan = functools.partial(VarlenPlan, edges, block_table=table, seqused_k=used, mask_mod=pliant.masks.causal)
+    return lambda: in_layers(functools.partial(plan().attend, query, *pools))()
+
+
+def mixed_calls(mix=MIX, randn=randn):
+    """The pages hold 16 tokens, and lie at random."""
+    parts = [(randn(n, HEADS, count, WIDTH), *randn(2, n, KV_HEADS, length, WIDTH)) for n, count, length in mix]
+    counts, lengths = zip(*[sizes for n, *sizes in mix for _ in range(n)], strict=True)
+    separate, tensors = [contiguous_call(*x) for x in parts], [packed(x) for x in zip(*parts, strict=True)]
+    calls = {"contiguous": in_layers(lambda: [call() for call in separate])}
+    for name, make in ("Step", over_a_cache), ("VarlenPlan", over_a_table):
+        calls[name] = make(*tensors, counts, lengths)
+        torch.testing.assert_close(calls[name]()[0], packed(call() for call in separate), atol=2e-3, rtol=2e-2)
+    return calls
 
 
 def print_kernels(name, replay):
@@ -96,11 +147,13 @@ def main():
     arguments = parser.parse_args()
     random.seed(0)
     print(f"{torch.cuda.get_device_name()}, microseconds a layer")
-    for rows, longest in SHAPES:
-        graphs, _tensors = graphs_for(rows, longest)
+    workloads = {f"{rows} x {longest}": functools.partial(decoding_calls, rows, longest) for rows, longest in SHAPES}
+    for title, make_calls in (workloads | {"mixed_step": mixed_calls}).items():
+        calls = make_calls()  # they keep the tensors alive that the graphs read
+        graphs = {name: graph_of(call) for name, call in calls.items()}
         times = median_milliseconds(graphs, rounds=9)
         cells = [f"{name} {1000 * ms / LAYERS:.1f} ({ms / times['contiguous']:.2f})" for name, ms in times.items()]
-        print(f"{rows} x {longest}: {', '.join(cells)}", flush=True)
+        print(f"{title}: {', '.join(cells)}", flush=True)
         for name, replay in graphs.items() if arguments.profile else ():
             print_kernels(name, replay)
 

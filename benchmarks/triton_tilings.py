@@ -1,4 +1,4 @@
-"""Times the Triton back end's kernels one by one, under several tilings.
+"""Times the Triton back end's passes, under several tilings of one kernel at a time.
 
 A case is WORKLOAD:ROLE, for the highest-ranked tilings, or WORKLOAD:ROLE:OUTER,INNER,WARPS,STAGES[,TWICE] for one.
 """
@@ -14,38 +14,38 @@ from contestants import ours
 from timing import median_milliseconds
 from workloads import WORKLOADS
 
-from pliant.backends import dispatch
-from pliant.backends.triton.step import Step
+from pliant.backends import plans, triton
 from pliant.backends.triton.tilings import Role, Tiling
 from pliant.errors import ToolchainError
+from pliant.runtime.tuner import Choice
 
 ROLES = {"forward": Role.FORWARD, "decode": Role.DECODE, "dq": Role.QUERY_GRADIENTS, "dk": Role.KEY_GRADIENTS}
 
 
 @functools.lru_cache(maxsize=1)
-def steps_of(name: str, launches: bool) -> dict[Role, Step]:
-    workload, steps, select = WORKLOADS[name], {}, Step.select
+def passes_of(name: str) -> dict[Role, tuple]:
+    """For each kernel of a workload: its search, and the spec and the arguments of its pass."""
+    workload, found = WORKLOADS[name], {}
 
-    def record(step: Step):
-        steps[step.role] = step
-        return select(step) if launches else mock.Mock()
+    def record(entry, *arguments):
+        found.update({search.kind.work.role: (search, entry.spec, arguments) for search in entry.untimed})
+        return entry.plan
 
-    attend = ours(workload, workload.mods("cuda"), "TRITON")
-    with mock.patch.object(Step, "select", record), mock.patch.object(dispatch, "_plans", {}):
-        out = attend(*workload.inputs("cuda", torch.bfloat16))
+    with mock.patch.multiple(plans, _may_tune=lambda entry: True, _tuned=record):
+        out = ours(workload, workload.mods("cuda"), "TRITON")(*workload.inputs("cuda", torch.bfloat16))
         if out.requires_grad:
             out.backward(torch.randn_like(out))
-    return steps
+    return found
 
 
 def build(case: tuple[str, str, Tiling | int]) -> Tiling | None:
     """Fills Triton's cache. A number stands for the tiling of that rank."""
     name, role, tiling = case
-    step = steps_of(name, launches=False)[ROLES[role]]
+    search = passes_of(name)[ROLES[role]][0]
     if isinstance(tiling, int):
-        tiling = list(filter(step.fits, step.ranked()))[tiling]
+        tiling = search.candidates()[tiling]
     try:
-        step.build(tiling)
+        search.build(tiling)
     except ToolchainError as error:
         print(name, role, tiling, str(error)[:80])
         return None
@@ -53,9 +53,9 @@ def build(case: tuple[str, str, Tiling | int]) -> Tiling | None:
 
 
 def report(name: str, role: str, tilings: list[Tiling]) -> None:
-    step = steps_of(name, launches=True)[ROLES[role]]
-    built = {tiling: step.build(tiling) for tiling in tilings}
-    times = median_milliseconds({tiling: functools.partial(step.trial, x) for tiling, x in built.items()}, rounds=5)
+    search, spec, arguments = passes_of(name)[ROLES[role]]
+    planned = {x: plans._planned(spec, triton, {search: Choice(search.build(x), True)}).plan for x in tilings}
+    times = median_milliseconds({x: functools.partial(plan, *arguments) for x, plan in planned.items()}, rounds=5)
     ranking = [
         f"{','.join(str(int(x)) for x in tiling)} {times[tiling]:.3f}" for tiling in sorted(times, key=times.get)
     ]

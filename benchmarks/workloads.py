@@ -1,6 +1,7 @@
 """The GPU benchmark's problems. Their mods are plain lambdas, as a user would write them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import torch
@@ -14,6 +15,7 @@ class Mods:
     score_mod: Callable | None = None
     trained: tuple[torch.Tensor, ...] = ()
     mask_batch: int | None = None
+    attn_mask: Callable | None = None  # gives the same rule as the argument of scaled_dot_product_attention
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,16 +28,22 @@ class Workload:
     targets: tuple[float, ...]  # speed over the fastest peer's: forward, then backward if it is timed
     kv_heads: int | None = None
     kv_len: int | None = None
+    v_width: int | None = None
     query_gain: float = 1
     built_in: dict | None = None  # the same rule as arguments of FlashAttention, if it has one
+    dtype: torch.dtype | None = None  # in place of the run's 16-bit one
 
     @property
     def key_shape(self) -> tuple[int, int, int, int]:
         return self.batch, self.kv_heads or self.heads, self.kv_len or self.q_len, self.width
 
+    @property
+    def value_shape(self) -> tuple[int, int, int, int]:
+        return *self.key_shape[:3], self.v_width or self.width
+
     def inputs(self, device: str, dtype: torch.dtype) -> list[torch.Tensor]:
-        shapes = (self.batch, self.heads, self.q_len, self.width), self.key_shape, self.key_shape
-        query, key, value = (torch.randn(shape, device=device, dtype=dtype) for shape in shapes)
+        shapes = (self.batch, self.heads, self.q_len, self.width), self.key_shape, self.value_shape
+        query, key, value = (torch.randn(shape, device=device, dtype=self.dtype or dtype) for shape in shapes)
         return [x.requires_grad_(len(self.targets) > 1) for x in (query * self.query_gain, key, value)]
 
 
@@ -99,6 +107,26 @@ def gathered_mask(device):
     return Mods(lambda b, h, q, k: rules[q, b, k], mask_batch=128)
 
 
+def padded(device):
+    lengths = torch.linspace(64, 512, 64, device=device).long()[torch.arange(64) * 27 % 64]
+    visible = (torch.arange(512, device=device) < lengths[:, None])[:, None, None]
+    return Mods(lambda b, h, q, k: k < lengths[b], mask_batch=64, attn_mask=lambda: visible)
+
+
+def trained_matrix(heads, length, device):
+    bias = torch.randn(heads, length, length, device=device, dtype=torch.bfloat16, requires_grad=True)
+    return Mods(None, lambda s, b, h, q, k: s + bias[h, q, k], (bias,), attn_mask=lambda: bias[None])
+
+
+def window_table(device):
+    """As Swin's own code has it, for windows of 7 by 7."""
+    table = torch.randn(169, 4, device=device, dtype=torch.bfloat16, requires_grad=True)
+    places = torch.arange(49, device=device)
+    index = (places[:, None] // 7 - places // 7 + 6) * 13 + places[:, None] % 7 - places % 7 + 6
+    gathered = lambda: table[index].permute(2, 0, 1).contiguous()[None]
+    return Mods(None, lambda s, b, h, q, k: s + table[index[q, k], h], (table,), attn_mask=gathered)
+
+
 CAUSAL = {"causal": True}
 WORKLOADS = {
     "dense128": Workload(2, 16, 8192, 128, dense, (1.05, 1.0), built_in={}),
@@ -108,15 +136,30 @@ WORKLOADS = {
     "causal256": Workload(2, 8, 8192, 256, causal, (1.0, 1.0), built_in=CAUSAL),
     "gqa2k": Workload(8, 32, 2048, 128, causal, (1.15, 1.1), kv_heads=8, built_in=CAUSAL),
     "window": Workload(2, 16, 16384, 128, window, (1.15, 1.1), built_in=CAUSAL | {"window_size": (1023, 0)}),
-    "documents": Workload(1, 16, 32768, 128, documents, (1.1, 1.0), built_in=CAUSAL | {"lengths": DOCUMENT_LENGTHS}),
+    "documents": Workload(1, 16, 32768, 128, documents, (1.15, 1.0), built_in=CAUSAL | {"lengths": DOCUMENT_LENGTHS}),
     "prefix": Workload(2, 16, 8192, 128, prefix, (1.1, 1.05)),
-    "alibi": Workload(2, 16, 8192, 128, alibi, (1.3, 1.05)),
-    "softcap": Workload(2, 16, 8192, 128, softcap, (1.65, 1.15), built_in=CAUSAL | {"softcap": 30.0}),
-    "learned_bias": Workload(4, 16, 2048, 64, learned_bias, (2.5, 80)),
+    "alibi": Workload(2, 16, 8192, 128, alibi, (1.35, 1.1)),
+    "softcap": Workload(2, 16, 8192, 128, softcap, (1.65, 1.3), built_in=CAUSAL | {"softcap": 30.0}),
+    "learned_bias": Workload(4, 16, 2048, 64, learned_bias, (3.0, 130)),
     "bucketed_bias": Workload(4, 16, 2048, 64, bucketed_bias, (1.0, 1.0)),
     "matrix_bias": Workload(4, 16, 4096, 128, matrix_bias, (1.0, 1.0)),
     "neighbourhood": Workload(2, 16, 16384, 64, neighbourhood, (2.0, 1.6)),
-    "gathered_mask": Workload(128, 4, 342, 128, gathered_mask, (1.7, 1.3), kv_len=1003),
+    "gathered_mask": Workload(128, 4, 342, 128, gathered_mask, (2.4, 1.7), kv_len=1003),
+    "vit": Workload(256, 12, 197, 64, dense, (1.3, 1.6), built_in={}),
+    "padded": Workload(64, 12, 512, 64, padded, (1.5, 1.8)),
+    "swin": Workload(4096, 4, 49, 32, functools.partial(trained_matrix, 4, 49), (3.0, 2.8)),
+    "swin_table": Workload(4096, 4, 49, 32, window_table, (3.0, 2.8)),
+    "pair_bias": Workload(128, 8, 384, 32, functools.partial(trained_matrix, 8, 384), (1.8, 1.3)),
+    "cross77": Workload(16, 16, 4096, 64, dense, (1.5, 2.2), kv_len=77, built_in={}),
+    "dit72": Workload(32, 16, 1024, 72, dense, (1.2, 1.15), built_in={}),
+    "mla_prefill": Workload(1, 32, 8192, 192, causal, (1.05, 1.05), v_width=128, built_in=CAUSAL),
+    "float32": Workload(2, 16, 4096, 64, causal, (1.5, 1.3), built_in=CAUSAL, dtype=torch.float32),
     "decode_batch": Workload(32, 32, 1, 128, dense, (1.0,), kv_heads=8, kv_len=8192, built_in={}),
     "decode_long": Workload(1, 32, 1, 128, dense, (1.0,), kv_heads=8, kv_len=131072, built_in={}),
+}
+
+# Where a card stands in for Ampere: a peer, and the speed over it in both passes.
+STAND_IN_TARGETS = {
+    **dict.fromkeys(("causal128", "causal64", "gqa2k"), ("SDPA-flash", 1.0)),
+    **dict.fromkeys(("documents", "alibi", "softcap"), ("flex", 1.3)),
 }

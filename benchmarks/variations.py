@@ -1,0 +1,100 @@
+"""Times index masks, weights, tangents, softmax=False and vmap on a GPU, where no peer runs.
+
+A row gives TFLOP/s, or its speed over pliant's own plain call.
+"""
+
+import argparse
+import functools
+
+import torch
+from tables import row, table
+from timing import median_milliseconds
+
+import pliant
+from pliant.masks import causal
+
+
+def randn(*shape, count=1):
+    return [torch.randn(shape, dtype=torch.bfloat16, requires_grad=True) for _ in range(count)]
+
+
+def both_passes(attend, leaves):
+    out = attend()
+    return [attend, functools.partial(torch.autograd.grad, out, leaves, torch.randn_like(out), True)]
+
+
+def picks(heads, q_len, blocks, count):
+    return torch.stack([torch.rand(q_len, blocks).topk(count).indices for _ in range(heads)])[None]
+
+
+def indexed(query, key, value, leaves, indices, block_size):
+    build = functools.partial(pliant.create_index_mask, indices, key.shape[2], BLOCK_SIZE=block_size)
+    attend = functools.partial(pliant.flex_attention, query, key, value, None, build(), enable_gqa=True)
+    flops = 2 * (key.shape[3] + value.shape[3]) * query.shape[:3].numel() * indices.shape[3] * block_size
+    forward, backward = both_passes(attend, leaves)
+    return {"forward": (forward, flops), "backward": (backward, 2.5 * flops), "building the mask": (build, attend)}
+
+
+def index_blocks():
+    inputs = *randn(1, 32, 16384, 128), *randn(1, 2, 16384, 128, count=2)
+    return indexed(*inputs, inputs, picks(2, 16384, 256, 16), 64)
+
+
+def index_latent():
+    query, key = *randn(1, 128, 4096, 576), *randn(1, 1, 16384, 576)
+    return indexed(query, key, key[..., :512], (query, key), picks(1, 4096, 16384, 2048), 1)
+
+
+def sigmoid():
+    inputs, mask = randn(2, 16, 8192, 128, count=3), pliant.create_block_mask(causal, None, None, 8192, 8192)
+    plain = functools.partial(pliant.flex_attention, *inputs, block_mask=mask)
+    ours = functools.partial(plain, score_mod=pliant.scores.sigmoid(-9.0), softmax=False)
+    forward, backward = zip(both_passes(ours, inputs), both_passes(plain, inputs), strict=True)
+    return {"forward": forward, "backward": backward}
+
+
+def tangent():
+    inputs, tangents = (tuple(x.detach() for x in randn(8, 16, 4096, 64, count=3)) for _ in range(2))
+    ours = functools.partial(torch.func.jvp, pliant.flex_attention, inputs, tangents)
+    return {"output and tangent": (ours, functools.partial(pliant.flex_attention, *inputs))}
+
+
+def key_weights():
+    inputs, mask = randn(2, 16, 8192, 128, count=3), pliant.create_block_mask(causal, None, None, 8192, 8192)
+    plain = functools.partial(pliant.flex_attention, *inputs, block_mask=mask, return_lse=True)
+    ours = functools.partial(pliant.attention_weights, *inputs[:2], block_mask=mask, per="key", lse=plain()[1])
+    return {"given lse": (ours, plain)}
+
+
+def per_sample():
+    inputs = [x.detach() for x in randn(64, 8, 1024, 64, count=3)]
+    gradients = torch.func.grad(lambda *x: pliant.flex_attention(*x).square().sum(), (0, 1, 2))
+    ours = functools.partial(torch.vmap(gradients), *[x[:, None] for x in inputs])
+    return {"gradients of 64 samples": (ours, functools.partial(gradients, *inputs))}
+
+
+WORKLOADS = {x.__name__: x for x in (index_blocks, index_latent, sigmoid, tangent, key_weights, per_sample)}
+
+
+def measure(call, yardstick) -> tuple[str, str]:
+    """The yardstick is a count of FLOPs, or a plain call."""
+    times = median_milliseconds({"ours": call} | ({"plain": yardstick} if callable(yardstick) else {}), rounds=9)
+    ms = times["ours"]
+    return f"{ms:.3g}", f"{times['plain'] / ms:.2f}x" if callable(yardstick) else f"{yardstick / ms / 1e9:.0f} TFLOP/s"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    names = parser.parse_args().workloads
+    print(torch.cuda.get_device_name())
+    table("workload", "ms", "speed")
+    for name in names:
+        with torch.device("cuda"):
+            cases = WORKLOADS[name]()
+        for what, case in cases.items():
+            row(f"{name}: {what}", *measure(*case))
+
+
+if __name__ == "__main__":
+    main()
