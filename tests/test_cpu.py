@@ -130,6 +130,18 @@ def test_keys_in_skipped_blocks_are_never_read(dtype):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("block_size", [(64, 64), (64, 24), (20, 7), (64, 200)], ids=str)
+def test_tiles_that_are_trimmed_to_their_blocks(block_size, dtype):
+    """Blocks are empty, full or partial at random, so a tile can start or end on any kind."""
+    kinds = torch.tensor([0, 0, 0, 1, 1, 2])[torch.randint(6, (2, 150, 700))]
+    rows, columns = torch.arange(150) // block_size[0], torch.arange(700) // block_size[1]
+    kind = kinds[:, rows][:, :, columns]
+    visible = (kind == 1) | ((kind == 2) & (torch.rand(kind.shape) < 0.5))
+    inputs = CPU.inputs(1, 2, 150, 700, dtype=dtype)
+    check(CPU, *inputs, None, lambda b, h, q, k: visible[h, q, k], block_size=block_size, dropout_p=0.2)
+
+
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 def test_every_16_bit_number_is_read_and_written_exactly(dtype):
     numbers = torch.arange(-(2**15), 2**15).short().view(dtype).view(1, -1, 1, 64)

@@ -81,17 +81,26 @@ class Scorer {
   const Matrix modified, veil;
   const Real* cover;  // the veil from the first key seen, or null if all is visible
 
-  Span uncover_blocks(const QueryTile& q_tile, Span keys) {
-    const int size = p.planes.kv_size, first = keys.first / size, last = (keys.end() - 1) / size;
-    const u32 columns = (2ull << last % WORD) - (1ull << first % WORD);
-    u32 some = 0, every = columns;
+  // The bits of these keys' blocks in their word.
+  u32 columns_of(Span keys) const {
+    const int size = p.planes.kv_size;
+    return (2ull << (keys.end() - 1) / size % WORD) - (1ull << keys.first / size % WORD);
+  }
+
+  // Blocks that are smaller than a tile trim it first, so that the mask mod is asked only where one is partial.
+  Span uncover_blocks(const QueryTile& q_tile, Span tile) {
+    const i64 size = p.planes.kv_size, word = tile.first / size / WORD;
+    u32 used = 0, full = ~0u, partial = 0;
     for_each_block_row(p.planes, q_tile, [&](int head, int row) {
-      const Word bits = p.planes.at(q_tile.b, q_tile.h + head, row, first / WORD);
-      some |= bits.live | bits.full, every &= bits.live & bits.full;
+      const Word bits = p.planes.at(q_tile.b, q_tile.h + head, row, word);
+      used |= bits.live | bits.full, full &= bits.live & bits.full, partial |= bits.live & ~bits.full;
     });
-    if (every == columns) return keys;
-    if (!(some & columns)) return {};
-    ask_mask(q_tile, keys);
+    if (!(used &= columns_of(tile))) return {};
+    const auto place_of = [&](int column) { return (word * WORD + column) * size - tile.first; };
+    const Span keys = narrowed(tile, place_of(__builtin_ctz(used)), place_of(WORD - __builtin_clz(used)));
+    const u32 columns = columns_of(keys);
+    if (!(columns & ~full)) return keys;
+    if (columns & partial) ask_mask(q_tile, keys);
     for_each_block_row(p.planes, q_tile, [&](int head, int row) { overrule(q_tile, head, row, keys); });
     return trim(q_tile.lanes(), keys);
   }
@@ -142,8 +151,15 @@ class Scorer {
     while (first < end && is_hidden(first)) ++first;
     if (first == end) return {};
     while (is_hidden(end - 1)) --end;
-    first -= first % DEPTH_STEP;
-    cover = veil[first];
-    return {keys.first + first, min(round_up(end, DEPTH_STEP), keys.count) - first, keys.gathered};
+    const Span seen = narrowed(keys, first, end);
+    cover = veil[seen.first - keys.first];
+    return seen;
+  }
+
+  // The keys from place `first` up to place `end`, widened to whole steps of a product.
+  static Span narrowed(Span keys, i64 first, i64 end) {
+    const int start = max<i64>(first, 0) / DEPTH_STEP * DEPTH_STEP;
+    const int stop = min<i64>(round_up(end, DEPTH_STEP), keys.count);
+    return {keys.first + start, stop - start, keys.gathered};
   }
 };
