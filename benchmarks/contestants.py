@@ -11,15 +11,18 @@ from workloads import Mods, Workload
 import pliant
 
 STAND_IN = ampere.install_if_asked()  # on import, so that it reaches the processes that a benchmark spawns
+FLEX_TILE_SIDES = "BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"
 
 
 def _bind(module, attention, workload: Workload, mods: Mods, backend: str):
     _, kv_heads, kv_len, _ = workload.key_shape
-    mask = mods.mask_mod and pliant.create_block_mask(mods.mask_mod, mods.mask_batch, None, workload.q_len, kv_len)
+    mask, kernel_options = mods.block_mask(workload.q_len, kv_len, "cuda"), {"BACKEND": backend}
     if mask is not None and module is pytorch:  # its own builder holds the whole matrix, or compiles for 14 s
         lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
-        mask = pytorch.BlockMask.from_kv_blocks(*lists, mask_mod=mods.mask_mod, seq_lengths=mask.seq_lengths)
-    options = {"enable_gqa": kv_heads != workload.heads, "kernel_options": {"BACKEND": backend}}
+        mask = pytorch.BlockMask.from_kv_blocks(*lists, mask.BLOCK_SIZE, mods.mask_mod, mask.seq_lengths)
+        if mods.block_size < 128:  # it refuses tiles that are larger than a block
+            kernel_options |= dict.fromkeys(FLEX_TILE_SIDES, mods.block_size)
+    options = {"enable_gqa": kv_heads != workload.heads, "kernel_options": kernel_options}
     return functools.partial(attention, score_mod=mods.score_mod, block_mask=mask, **options)
 
 

@@ -1,9 +1,10 @@
 """pliant on a CPU, beside SDPA and compiled FlexAttention. Linux only, for the memory figures.
 
-python benchmarks/cpu.py [speed] [mods] [indexed] [variations] [threads] [startup] [memory] [--rounds N] [--no-flex]
+python benchmarks/cpu.py [speed] [mods] [fine] [indexed] [variations] [threads] [startup] [memory] [--no-flex]
 """
 
 import argparse
+import dataclasses
 import functools
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+import workloads
 from tables import row, table
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
@@ -135,6 +137,31 @@ def dropout(options):
         row(name, f"{ms[name, 0]:.1f}", f"{ms[name, 1]:.1f}")
 
 
+def fine(options):
+    length = 4096
+    tensors, chosen = inputs(length=length), workloads.chosen_blocks("cpu", HEADS, length)
+    cases = {
+        "dense": workloads.dense("cpu"),
+        "1 in 8 blocks of 64": chosen,
+        "the same, with BLOCK_SIZE=128": dataclasses.replace(chosen, block_size=128),
+        "window of 128": workloads.window128("cpu"),
+        "documents of 20 to 300": workloads.short_documents("cpu"),
+        "13 by 13 in rows of 128": workloads.neighbourhood("cpu"),
+        "15 by 15 in two frames of 48 by 48": workloads.video("cpu"),
+        "dilated by 4": workloads.dilated("cpu"),
+    }
+    runners = {}
+    for name, case in cases.items():
+        attend = functools.partial(pliant.flex_attention, block_mask=case.block_mask(length, length, "cpu"))
+        runners[name, 0], runners[name, 1] = functools.partial(attend, *tensors), training(attend, tensors)
+    ms = race(runners, options.rounds)
+    table("4,096 tokens (float32)", "visible", "forward, ms", "with backward, ms", "FLOP rate, as a share of dense")
+    for name, case in cases.items():
+        share = case.visible_share(length, length, "cpu")
+        rates = " / ".join(f"{share * ms['dense', step] / ms[name, step]:.0%}" for step in (0, 1))
+        row(name, f"{share:.1%}", f"{ms[name, 0]:.1f}", f"{ms[name, 1]:.1f}", rates)
+
+
 def indexed(options):
     length, runners = 4096, {}
     cases = {  # key heads, keys in an entry, and the target
@@ -250,7 +277,7 @@ def memory(options):
 
 
 SECTIONS = {
-    section.__name__: section for section in (speed, mods, dropout, indexed, variations, threads, startup, memory)
+    section.__name__: section for section in (speed, mods, dropout, fine, indexed, variations, threads, startup, memory)
 }
 
 

@@ -17,19 +17,9 @@ import torch._functorch.config
 from contestants import CONTESTANTS, STAND_IN
 from report import draw_chart, table
 from timing import median_milliseconds, peak_mebibytes
-from workloads import STAND_IN_TARGETS, WORKLOADS, Mods, Workload
+from workloads import STAND_IN_TARGETS, WORKLOADS
 
 AGREEMENT = 2e-2  # of the norm; two right answers in bfloat16 differ by about 4e-3
-
-
-def visible_pairs(workload: Workload, mods: Mods) -> int:
-    batch, _, kv_len, _ = workload.key_shape
-    if mods.mask_mod is None:
-        return batch * workload.heads * workload.q_len * kv_len
-    b, q, kv = (torch.arange(n, device="cuda") for n in (mods.mask_batch or 1, workload.q_len, kv_len))
-    visible = lambda rows: mods.mask_mod(b[:, None, None], 0, rows[:, None], kv).expand(len(b), len(rows), kv_len)
-    count = sum(int(visible(rows).sum()) for rows in q.split(2048))
-    return count * workload.heads * batch // len(b)
 
 
 def prepare(name: str, contestants: list[str], dtype: torch.dtype) -> tuple[dict, dict]:
@@ -52,7 +42,9 @@ def prepare(name: str, contestants: list[str], dtype: torch.dtype) -> tuple[dict
         except Exception as error:  # a peer that cannot run a workload is a result too
             failures[contestant] = traceback.format_exception_only(error)[0].strip()[:160]
         torch.cuda.empty_cache()  # the workloads share the card
-    flops = 2 * (workload.width + workload.value_shape[3]) * visible_pairs(workload, mods)
+    kv_len = workload.key_shape[2]
+    pairs = grad_out.shape[:3].numel() * kv_len * mods.visible_share(workload.q_len, kv_len, "cuda")
+    flops = 2 * (workload.width + workload.value_shape[3]) * pairs
     return calls, {"failures": failures, "flops": flops}
 
 

@@ -2,11 +2,15 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import torch
 
+import pliant
+
 DOCUMENT_LENGTHS = [311, 4100, 977, 2048, 130, 7900, 1500, 640, 3333, 89, 5120, 1777, 2600, 415, 1828]
+SHORT_LENGTHS = [20 + n * 173 % 281 for n in range(204)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +19,23 @@ class Mods:
     score_mod: Callable | None = None
     trained: tuple[torch.Tensor, ...] = ()
     mask_batch: int | None = None
+    mask_heads: int | None = None
+    block_size: int = 128
     attn_mask: Callable | None = None  # gives the same rule as the argument of scaled_dot_product_attention
+
+    def block_mask(self, q_len: int, kv_len: int, device: str):
+        sizes = self.mask_batch, self.mask_heads, q_len, kv_len
+        return self.mask_mod and pliant.create_block_mask(self.mask_mod, *sizes, device, self.block_size)
+
+    def visible_share(self, q_len: int, kv_len: int, device: str) -> float:
+        if self.mask_mod is None:
+            return 1
+        sizes = self.mask_batch or 1, self.mask_heads or 1, q_len, kv_len
+        b, h, q, k = torch.meshgrid(*(torch.arange(size, device=device) for size in sizes), indexing="ij")
+        visible = (
+            self.mask_mod(*(x[:, :, first : first + 128] for x in (b, h, q, k))) for first in range(0, q_len, 128)
+        )
+        return int(sum(part.sum() for part in visible)) / math.prod(sizes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,13 +79,12 @@ def causal(device):
     return Mods(is_causal)
 
 
-def window(device):
-    return Mods(lambda b, h, q, k: (q >= k) & (q - k < 1024))
+def window(device, size=1024):
+    return Mods(lambda b, h, q, k: (q >= k) & (q - k < size))
 
 
-def documents(device, repeats=1):
-    lengths = torch.tensor(DOCUMENT_LENGTHS * repeats)
-    ids = torch.repeat_interleave(lengths).int().to(device)
+def documents(device, repeats=1, lengths=DOCUMENT_LENGTHS):
+    ids = torch.repeat_interleave(torch.tensor(lengths * repeats)).int().to(device)
     return Mods(lambda b, h, q, k: (q >= k) & (ids[q] == ids[k]))
 
 
@@ -102,6 +121,26 @@ def neighbourhood(device):
     return Mods(lambda b, h, q, k: ((q // 128 - k // 128).abs() <= 6) & ((q % 128 - k % 128).abs() <= 6))
 
 
+def video(device):
+    """A window of 7 by 15 by 15, in frames of 48 by 48."""
+
+    def is_near(b, h, q, k):
+        frames, rows, columns = q // 2304 - k // 2304, q // 48 % 48 - k // 48 % 48, q % 48 - k % 48
+        return (frames.abs() <= 3) & (rows.abs() <= 7) & (columns.abs() <= 7)
+
+    return Mods(is_near)
+
+
+def dilated(device):
+    return Mods(lambda b, h, q, k: ((q - k).abs() < 2048) & ((q - k) % 4 == 0))
+
+
+def chosen_blocks(device, heads=12, length=32768):
+    """Each row of blocks of 64 sees one block in 8."""
+    chosen = torch.rand(heads, length // 64, length // 64, device=device).argsort() % 8 == 0
+    return Mods(lambda b, h, q, k: chosen[h, q // 64, k // 64], mask_heads=heads, block_size=64)
+
+
 def gathered_mask(device):
     rules = torch.rand(342, 128, 1003, device=device) < 0.5
     return Mods(lambda b, h, q, k: rules[q, b, k], mask_batch=128)
@@ -127,6 +166,9 @@ def window_table(device):
     return Mods(None, lambda s, b, h, q, k: s + table[index[q, k], h], (table,), attn_mask=gathered)
 
 
+short_documents = functools.partial(documents, lengths=SHORT_LENGTHS)
+window128 = functools.partial(window, size=128)
+
 CAUSAL = {"causal": True}
 WORKLOADS = {
     "dense128": Workload(2, 16, 8192, 128, dense, (1.05, 1.0), built_in={}),
@@ -143,7 +185,6 @@ WORKLOADS = {
     "learned_bias": Workload(4, 16, 2048, 64, learned_bias, (3.0, 130)),
     "bucketed_bias": Workload(4, 16, 2048, 64, bucketed_bias, (1.0, 1.0)),
     "matrix_bias": Workload(4, 16, 4096, 128, matrix_bias, (1.0, 1.0)),
-    "neighbourhood": Workload(2, 16, 16384, 64, neighbourhood, (2.0, 1.6)),
     "gathered_mask": Workload(128, 4, 342, 128, gathered_mask, (2.4, 1.7), kv_len=1003),
     "vit": Workload(256, 12, 197, 64, dense, (1.3, 1.6), built_in={}),
     "padded": Workload(64, 12, 512, 64, padded, (1.5, 1.8)),
@@ -154,6 +195,19 @@ WORKLOADS = {
     "dit72": Workload(32, 16, 1024, 72, dense, (1.2, 1.15), built_in={}),
     "mla_prefill": Workload(1, 32, 8192, 192, causal, (1.05, 1.05), v_width=128, built_in=CAUSAL),
     "float32": Workload(2, 16, 4096, 64, causal, (1.5, 1.3), built_in=CAUSAL, dtype=torch.float32),
+    "short_documents": Workload(
+        1, 16, sum(SHORT_LENGTHS), 128, short_documents, (2.6, 1.7), built_in=CAUSAL | {"lengths": SHORT_LENGTHS}
+    ),
+    "window128": Workload(
+        2, 64, 8192, 64, window128, (1.6, 1.6), kv_heads=8, built_in=CAUSAL | {"window_size": (127, 0)}
+    ),
+    "chosen_blocks": Workload(1, 12, 32768, 128, chosen_blocks, (2.0, 1.0)),
+    "neighbourhood": Workload(2, 16, 16384, 64, neighbourhood, (4.0, 3.0)),
+    "video": Workload(1, 16, 36864, 128, video, (3.8, 2.9)),
+    "dilated": Workload(2, 16, 16384, 64, dilated, (4.0, 3.0)),
+    "chunk": Workload(1, 8, 256, 128, dense, (4.0,), kv_heads=1, kv_len=65536, built_in={}),
+    "decode_draft": Workload(32, 64, 16, 128, dense, (1.0,), kv_heads=8, kv_len=8192, built_in={}),
+    "decode_small": Workload(4, 32, 1, 128, dense, (1.0,), kv_heads=8, kv_len=1024, built_in={}),
     "decode_batch": Workload(32, 32, 1, 128, dense, (1.0,), kv_heads=8, kv_len=8192, built_in={}),
     "decode_long": Workload(1, 32, 1, 128, dense, (1.0,), kv_heads=8, kv_len=131072, built_in={}),
 }
