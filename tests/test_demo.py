@@ -39,3 +39,12 @@ def test_windows_learn_directions_from_their_bias():
     import train_windows
 
     assert train_windows.train(train_windows.with_pliant, torch.device("cpu"), 100)[0] > 0.9
+
+
+def test_the_video_example_reports_its_window(capsys):
+    import video_window
+
+    video_window.compare(video_window.Video((4, 16, 16), (2, 4, 8), 1, torch.float32), "cpu")
+    printed = capsys.readouterr().out
+    assert "Each of 1024 tokens sees 6.2% of them" in printed
+    assert float(re.search(r"(\S+)% skipped", printed)[1]) >= 50
