@@ -15,6 +15,7 @@ from torch import Tensor
 from ..ir.graph import PROVEN, Axis, Node, Number, is_integer, walk
 from ..ir.ops import OPS
 from ..ir.program import Layout
+from .body import Body, may_approximate
 from .offsets import element_offset
 
 SUPPORT_HEADER = Path(__file__).with_name("mod_support.h")
@@ -93,22 +94,11 @@ def _is_affine(offset: Node) -> bool:
     return all(node.op in ("input", "cast", "add", "sub", "mul", "neg") and is_integer(node.dtype) for node in varying)
 
 
-class _Body:
-    def __init__(self, layouts: Sequence[Layout]) -> None:
-        self.layouts = layouts
-        self.lines: list[str] = []
-        self.names: dict[Node, str] = {}
-
-    def emit(self, root: Node) -> str:
-        for node in walk(root):
-            if node not in self.names:
-                self.names[node] = self._define(node)
-        return self.names[root]
-
-    def _define(self, node: Node) -> str:
+class _Body(Body):
+    def _define(self, node: Node, args: list[str]) -> str:
         if node.op == "const":
             return _literal(node.value, node.dtype)
-        expression = self._expression(node, [self.names[arg] for arg in node.args])
+        expression = self._expression(node, args)
         name = f"v{len(self.lines)}"
         self.lines.append(f"  const {C_TYPES[node.dtype]} {name} = {expression};\n")
         return name
@@ -132,5 +122,4 @@ class _Body:
                 return f"fit<{C_TYPES[node.value]}>({args[0]})"
         op = OPS[node.op]
         spelling = op.c_proven if node.value == PROVEN and op.c_proven else op.c
-        is_fast = node.dtype == torch.float32 and node.reads & (Axis.SCORE | Axis.GRAD)
-        return spelling.format(*args, math="fast" if is_fast else "exact")
+        return spelling.format(*args, math="fast" if may_approximate(node) else "exact")

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..ir.graph import PROVEN, Axis, Node, Number, walk
 from ..ir.ops import OPS
 from ..ir.program import Layout
+from .body import Body, may_approximate
 from .offsets import element_offset
 
 POSITION = ("b", "h", "q", "kv")
@@ -56,19 +57,12 @@ def _literal(value: Number, dtype: torch.dtype) -> str:
     return f"{scalar} * -1" if repr(value) == "-0.0" else scalar  # `full` drops the sign of a zero
 
 
-class _Body:
-    def __init__(self, layouts: Sequence[Layout]) -> None:
-        self.layouts = layouts
-        self.lines: list[str] = []
-        self.names: dict[Node, str] = {}
-
-    def emit(self, root: Node) -> str:
-        for node in walk(root):
-            if node not in self.names:
-                expression = self._expression(node, [self.names[arg] for arg in node.args])
-                self.names[node] = f"v{len(self.lines)}"
-                self.lines.append(f"    {self.names[node]} = {expression}\n")
-        return self.names[root]
+class _Body(Body):
+    def _define(self, node: Node, args: list[str]) -> str:
+        expression = self._expression(node, args)  # which may add lines, so it goes before the name
+        name = f"v{len(self.lines)}"
+        self.lines.append(f"    {name} = {expression}\n")
+        return name
 
     def _expression(self, node: Node, args: list[str]) -> str:
         held = _type(node.dtype)
@@ -91,6 +85,5 @@ class _Body:
             case "fit":
                 return f"{args[0]}.to({_type(node.value)}).to({held})"
         op = OPS[node.op]
-        is_fast = node.dtype == torch.float32 and node.reads & (Axis.SCORE | Axis.GRAD)
-        cheaper = op.triton_proven if node.value == PROVEN else op.triton_fast if is_fast else None
+        cheaper = op.triton_proven if node.value == PROVEN else op.triton_fast if may_approximate(node) else None
         return (cheaper or op.triton).format(*args)
