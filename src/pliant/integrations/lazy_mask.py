@@ -82,9 +82,11 @@ def checkpoint_without_masks(checkpoint: Any, layer: Any, *arguments: Any, **opt
     return checkpoint(with_masks if masks else layer, *others, **options)
 
 
-def block_mask_of(mask_mod: MaskMod, batch: int, q_len: int, kv_len: int, device: torch.device) -> BlockMask:
+def block_mask_of(
+    mask_mod: MaskMod, batch: int, q_len: int, kv_len: int, device: torch.device, heads: int | None = None
+) -> BlockMask:
     height = 1 if q_len == 1 else 128  # a block that overhangs the queries is never full
-    return create_block_mask(mask_mod, batch, None, q_len, kv_len, device, (height, 128))
+    return create_block_mask(mask_mod, batch, heads, q_len, kv_len, device, (height, 128))
 
 
 def _is_exporting() -> bool:

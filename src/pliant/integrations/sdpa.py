@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .. import validation
 from ..attention import flex_attention
-from ..create import create_block_mask
 from ..sparsity.block_mask import BlockMask
 from .broadcasting import element
+from .lazy_mask import block_mask_of
 from .shared_masks import causal_mask
 
 Shape = tuple[int, ...]
@@ -129,5 +129,4 @@ def _reader(mask: Tensor, leading: Shape) -> Callable[..., Tensor]:
 def _block_mask(read: Callable[..., Tensor], is_causal: bool, query: Tensor, kv_len: int) -> BlockMask:
     causal = lambda b, h, q_idx, kv_idx: (kv_idx <= q_idx) & read(b, h, q_idx, kv_idx)
     batch, heads, q_len, _ = query.shape
-    block_size = 1 if q_len == 1 else 128, 128  # a block that overhangs the queries is never full
-    return create_block_mask(causal if is_causal else read, batch, heads, q_len, kv_len, query.device, block_size)
+    return block_mask_of(causal if is_causal else read, batch, q_len, kv_len, query.device, heads)
