@@ -1,6 +1,6 @@
 """pliant on a CPU, beside SDPA and compiled FlexAttention. Linux only, for the memory figures.
 
-python benchmarks/cpu.py [speed] [mods] [fine] [indexed] [variations] [threads] [startup] [memory] [--no-flex]
+python benchmarks/cpu.py [section ...] [--rounds N] [--no-flex]
 """
 
 import argparse
