@@ -138,7 +138,7 @@ def test_the_mask_kernels_compile(architecture):
     program = program_of(*MODS["documents"])
     for kernel in (
         cuda_kernels.build_source(program, architecture),
-        cuda_kernels.pack_source(architecture),
+        *(cuda_kernels.fixed_source(name, architecture) for name in ("pack", "retile")),
         source.tile_lists_source(),
     ):
         assert complaints(compile_source(kernel).log) == []

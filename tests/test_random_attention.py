@@ -28,6 +28,8 @@ KERNELS = {
     "hopper-relative": (HOPPER, {"widths": (40, 56), "mask": DOCUMENTS, "score": "relative", "dropout_p": DROPPING,
                                  "kv_len": MANY_KEYS}),
     "hopper-matrix": (HOPPER, {"widths": (96, 32), "mask": "band", "score": "matrix", "is_deterministic": True}),
+    "hopper-fine": (HOPPER, {"widths": (64, 64), "mask": DOCUMENTS, "block_size": (64, 64), "softmax": st.booleans(),
+                             "kv_len": st.integers(900, 1300)}),
     "triton-band": (TRITON, {"widths": (128, 128), "mask": "band", "block_size": WHOLE_TILES, "has_sinks": True}),
     "triton-lists": (TRITON, {"dtype": torch.float32, "widths": (20, 33), "mask": DOCUMENTS, "block_size": ODD_BLOCKS}),
     "triton-relative": (TRITON, {"widths": (64, 64), "mask": None, "score": "relative", "dropout_p": DROPPING,

@@ -14,10 +14,11 @@ from ..compiler.ir.graph import Axis
 from ..compiler.passes.tangent import with_tangents
 from ..compiler.trace.tape import raises_on
 from ..errors import BackendError, ToolchainError, warn_once
-from ..runtime import tuner
+from ..runtime import cuda, tuner
 from ..runtime.cuda import is_capturing
 from ..runtime.tuner import Choice, Search
 from ..sparsity import entries
+from ..sparsity.tile_counts import count_tiles
 from ..sparsity.tile_map import tile_map_of
 from ..torch_internals import is_transforming, values_are_unknown
 from . import reference, streaming
@@ -56,6 +57,7 @@ _PREFERRED = {  # by device type, best first
     "cpu": ("CPU",),
 }
 _STREAMING = "hopper", "triton"  # the back ends to which `streaming` applies
+_SHORT_ROW, _MANY_SCORES = 1024, 2**28  # of a call whose mask is worth a count of its tiles
 BACKEND_NAMES = ("AUTO", *_MODULES)
 
 # Many specs share a kernel. Where none could be built, the reason is kept, so that each does not compile in vain.
@@ -153,8 +155,12 @@ def _fields(settings: Settings, inputs: Inputs, trained: Trained | None, upstrea
     """Returns the fields of a `Spec`, in plain tuples. Named ones would take longer to make than to look up."""
     query, key, value, _, _, mask, scale, dropout_p, tiles, trace = inputs
     q, k, dtype = layout_of(query), layout_of(key), query.dtype
-    batch, heads, q_len, _ = q[0]
-    program, parameter_places = program_for(trace, (batch, heads, q_len, k[0][2]))
+    (batch, heads, q_len, _), kv_len = q[0], k[0][2]
+    program, parameter_places = program_for(trace, (batch, heads, q_len, kv_len))
+    is_large = q_len > _SHORT_ROW < kv_len and batch * heads * q_len * kv_len >= _MANY_SCORES
+    counts: tuple[Any, ...] = ()
+    if is_large and tiles is not None and cuda.is_nvidia(query.device):
+        counts = count_tiles(program, [trace.numbers[place] for place in parameter_places], (q_len, kv_len))
     return (
         settings,
         q,
@@ -173,6 +179,8 @@ def _fields(settings: Settings, inputs: Inputs, trained: Trained | None, upstrea
         dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
         query.is_cpu and torch.get_num_threads(),
         mask.shape if mask is not None and settings.is_indexed else None,
+        None,
+        counts,
         None,
     )
 

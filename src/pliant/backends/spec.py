@@ -14,7 +14,9 @@ from ..compiler.binding import Mods
 from ..compiler.ir.graph import Node
 from ..compiler.ir.program import Extents, Program
 from ..runtime.tuner import Search
+from ..sparsity.tile_counts import TileCount
 from ..sparsity.tile_map import Pair, TileMap, clipped
+from ..sparsity.token_order import TokenOrder
 from .tensor_spec import TensorSpec
 
 SHORT_QUERY = 64  # on a GPU, a forward pass of at most this many queries is a decoding step
@@ -167,6 +169,8 @@ class Spec(NamedTuple):
     threads: int
     entries: tuple[int, ...] | None = None  # the shape of an index mask's entries
     tangents: TangentSpec | None = None  # in a forward-mode pass
+    tile_counts: tuple[TileCount, ...] = ()  # in a large call whose mask might gain by `retiling`
+    order: TokenOrder | None = None  # of both the queries and the keys, if a back end has chosen one
 
     @property
     def variations(self) -> list[str]:
@@ -177,7 +181,10 @@ class Spec(NamedTuple):
 
     @property
     def extents(self) -> Extents:
+        """The sizes of the scores. Under an order, the lengths count its gaps too."""
         batch, heads, q_len, _ = self.query.shape
+        if self.order is not None:
+            return batch, heads, self.order.padded_length, self.order.padded_length
         return batch, heads, q_len, self.key.shape[2]
 
     @property
@@ -222,7 +229,10 @@ class Listing(NamedTuple):
 
 
 class Backend(Protocol):
-    """A module with these names. Only `reference` is given a spec with an empty dimension."""
+    """A module with these names. Only `reference` is given a spec with an empty dimension.
+
+    One that uses `retiling` also has `cheapest_count(spec)`, which returns its choice among the spec's `tile_counts`.
+    """
 
     NAME: str
 

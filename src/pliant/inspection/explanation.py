@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..attention import check_call
 from ..backends import plans, reference
-from ..backends.spec import Inputs, Spec, Trained
+from ..backends.spec import Backend, Inputs, Spec, Trained
 from ..compiler.dense import DenseMod
 from ..errors import UntraceableError
 from ..options import AuxRequest, FlexKernelOptions
@@ -39,6 +39,8 @@ class Explanation:
         wasted: the share of the scores in computed blocks that the mask then hides.
         source: a file with the code generated from the mods.
         kernels: for the `forward` and the `backward` pass, the back end and what it would choose.
+        visible: for each pass, about what share of the scores that it computes are visible. That is more than
+            `wasted` leaves, if it takes smaller tiles than the blocks, or the tokens in another order.
     """
 
     backend: str
@@ -52,6 +54,7 @@ class Explanation:
     wasted: float
     source: Path | None
     kernels: dict[str, str] = field(default_factory=dict)
+    visible: dict[str, float] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         rows = {
@@ -63,6 +66,7 @@ class Explanation:
             "captures": "\n".join(f"t{slot}: {_described(x)}" for slot, x in enumerate(self.captures)),
             "blocks": f"{self.skipped:.1%} skipped, {self.partial:.1%} partial, {self.full:.1%} full",
             "wasted": f"{self.wasted:.1%} of the computed scores are then hidden",
+            "visible": ", ".join(f"{share:.0%} of the {name} tiles" for name, share in self.visible.items()),
             "source": self.source,
         }
         return "\n".join(f"{name:11}{text}".replace("\n", "\n" + " " * 11) for name, text in rows.items() if text)
@@ -99,18 +103,24 @@ def explain(
     score, mask = (formula_of(root, parameters) for root in (program.score, program.visible))
     listing = backend.listing(spec)
     source = None if listing is None else cache.save_text(*listing)
-    return Explanation(
-        backend.NAME, declined, score, mask, captures, *_census(call, inputs), source, _kernels(spec, inputs)
-    )
+    census, passes = _census(call, inputs), _passes(spec, inputs)
+    kernels = {name: f"{x.NAME}: {plans.described(spec, x)}" for name, (spec, x) in passes.items()}
+    visible = {name: _visible_share(*chosen, census) for name, chosen in passes.items()}
+    return Explanation(backend.NAME, declined, score, mask, captures, *census, source, kernels, visible)
 
 
-def _kernels(forward: Spec, inputs: Inputs) -> dict[str, str]:
+def _visible_share(spec: Spec, backend: Backend, census: Census) -> float:
+    count = backend.cheapest_count(spec) if hasattr(backend, "cheapest_count") else None
+    gain = max((1 - census.skipped) / count.live, 1) if count and count.live else 1
+    return min((1 - census.wasted) * gain, 1)
+
+
+def _passes(forward: Spec, inputs: Inputs) -> dict[str, tuple[Spec, Backend]]:
     trained = Trained(tuple(slot for slot, capture in enumerate(inputs.trace.captures) if capture.requires_grad))
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     backward = forward._replace(trained=trained, upstream=(forward.out, forward.out), is_deterministic=is_deterministic)
     specs = {"forward": forward, "backward": backward}
-    backends = {name: next(plans.candidates(spec, {})) for name, spec in specs.items()}
-    return {name: f"{backends[name].NAME}: {plans.described(spec, backends[name])}" for name, spec in specs.items()}
+    return {name: (spec, next(plans.candidates(spec, {}))) for name, spec in specs.items()}
 
 
 def specified(call: Call) -> tuple[Spec, Inputs]:

@@ -174,23 +174,25 @@ def architecture(index: int) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def tensor_map(device: torch.device, shape: Sequence[int], strides: Sequence[int], rows: int) -> bytes:
-    """Returns a TMA descriptor for 16-bit elements in swizzled boxes of `rows` by 64, less the address at its start.
+def tensor_map(device: torch.device, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> bytes:
+    """Returns a TMA descriptor for 16-bit elements in swizzled boxes, less the address at its start.
+
+    A box has 64 columns, and the sizes of `box` in the dimensions before them.
 
     Reads past an edge give zeros, and writes there are dropped. Encoding takes longer than a launch, so launches fill
     the address in themselves. The format is the driver's own, so two addresses are tried to see that this is sound.
     """
     with Stream(device):
-        encoded = {address: _encode(address, shape, strides, rows) for address in (2**20, 2**46 + 16)}
+        encoded = {address: _encode(address, shape, strides, box) for address in (2**20, 2**46 + 16)}
     rest = encoded[2**20][8:]
     if any(whole != address.to_bytes(8, "little") + rest for address, whole in encoded.items()):
         raise ToolchainError("this CUDA driver's tensor maps do not start with their address")
     return rest
 
 
-def _encode(address: int, shape: Sequence[int], strides: Sequence[int], rows: int) -> bytes:
+def _encode(address: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> bytes:
     cu = driver()
-    sizes, box = shape[::-1], [64, rows] + [1] * (len(shape) - 2)
+    sizes, box = shape[::-1], [64, *reversed(box)] + [1] * (len(shape) - 1 - len(box))
     byte_strides = [2 * stride if size > 1 else 16 for size, stride in zip(shape, strides, strict=True)][-2::-1]
     encoded = checked(
         cu.cuTensorMapEncodeTiled(

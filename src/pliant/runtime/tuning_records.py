@@ -2,7 +2,7 @@
 
 A record is a file in the cache. Its name is a hash of the kernel's identity, a list of texts, and it holds the `repr`
 of the winner. In format version 1 both use the names that the code had in pliant 0.2.0, so a name that has changed
-since then needs a row in `_STORED_NAMES`.
+since then needs a row in `_STORED_NAMES`, and a field that has been added needs its default in `_ADDED`.
 """
 
 import glob
@@ -29,12 +29,13 @@ _STORED_NAMES = {
     "KernelClass": "Class",
     "compiler.render.triton_support": "compiler.triton_support",
 }
+_ADDED = re.compile(r", (tile_heads=1|blocks=1|is_ordered=False|softmax=True)\b")
 _RENAMED = re.compile(rf"\b({'|'.join(map(re.escape, _STORED_NAMES))})\b")
 
 
 def as_stored(text: str) -> str:
     """Returns generated code, or a `repr`, with the names that records use."""
-    return _RENAMED.sub(lambda match: _STORED_NAMES[match[0]], text)
+    return _RENAMED.sub(lambda match: _STORED_NAMES[match[0]], _ADDED.sub("", text))
 
 
 def name_of(config: object) -> bytes:

@@ -19,7 +19,7 @@ from ..runtime.nvrtc import Source
 from ..runtime.structs import within, words
 from .mask_header import render_mask, render_terms
 from .summaries import Geometry
-from .tile_map import Pair, ceil_div, empty_planes
+from .tile_map import Pair, TileMap, ceil_div, empty_planes
 
 _WARPS = 4
 _LISTS = "partial_counts", "partial_indices", "full_counts", "full_indices"
@@ -33,8 +33,9 @@ def build_source(program: Program, architecture: str) -> Source:
     return _source("build.cu", {"mask.h": render_mask(program), "terms.h": render_terms(program)}, architecture)
 
 
-def pack_source(architecture: str) -> Source:
-    return _source("pack.cu", {}, architecture)
+def fixed_source(name: str, architecture: str) -> Source:
+    """Returns the source of `pack` or `retile`, which know no mod."""
+    return _source(f"{name}.cu", {}, architecture)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -44,8 +45,8 @@ def _build_kernels(program: Program, device: torch.device) -> tuple[cuda.Kernel,
 
 
 @functools.cache
-def _pack_kernel(device: torch.device) -> cuda.Kernel:
-    return cuda.Module(pack_source(cuda.architecture(device.index)), device).kernel("pack", 32 * _WARPS)
+def _fixed_kernel(name: str, device: torch.device) -> cuda.Kernel:
+    return cuda.Module(fixed_source(name, cuda.architecture(device.index)), device).kernel(name, 32 * _WARPS)
 
 
 class _Summary(NamedTuple):
@@ -102,5 +103,19 @@ def pack_lists(lists: Sequence[tuple[Tensor, Tensor]], grid: Pair) -> Tensor:
                 name, data=x.data_ptr(), is_wide=x.dtype == torch.int64, width=x.shape[-1], strides=strides
             )
         with cuda.Stream(planes.device) as stream:
-            _pack_kernel(planes.device).launch(stream, ceil_div(rows, _WARPS), values)
+            _fixed_kernel("pack", planes.device).launch(stream, ceil_div(rows, _WARPS), values)
     return planes
+
+
+def retile(given: TileMap, of_mod: TileMap, is_whole_mod: bool, tokens: Tensor | None) -> TileMap:
+    """Returns the `given` mask in the blocks of `of_mod`. retile.cu describes the arguments."""
+    device = given.planes.device
+    made = TileMap(empty_planes(given.slices, of_mod.grid, device), of_mod.lengths, of_mod.block_size)
+    pointers = {"of_mod": of_mod.planes.data_ptr(), "tokens": 0 if tokens is None else tokens.data_ptr()}
+    values = within("r", **pointers, columns=made.grid[1], is_whole_mod=is_whole_mod)
+    for name, tiles in ("given", given), ("made", made):
+        (rows, row_words), (q_size, kv_size) = tiles.planes.shape[2:4], tiles.block_size
+        values |= within(name, data=tiles.planes.data_ptr(), rows=rows, words=row_words, q_size=q_size, kv_size=kv_size)
+    with cuda.Stream(device) as stream:
+        _fixed_kernel("retile", device).launch(stream, made.planes.shape[:3].numel(), values)
+    return made

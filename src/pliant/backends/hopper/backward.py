@@ -10,15 +10,16 @@ from torch import Tensor
 from ...runtime import cuda, nvrtc
 from ...runtime.structs import within, words
 from ...sparsity.tile_map import ceil_div
-from .. import capture_sums, dropout
+from .. import capture_sums, dropout, retiling
 from ..key_parts import KeyParts
 from ..spec import Choose, Gradients, Inputs, Spec, Upstream, address_of
 from ..tensor_spec import TensorSpec
 from . import short_rows
-from .config import CROWDED, Config, HeadsConfig
+from .config import BackwardConfig, Config, HeadsConfig
 from .launch import STORED_ROWS, Launch
 from .schedule import Schedule, query_schedule, schedule_for
 from .search import Loaded, Search, backward_search, query_search
+from .tensor_maps import order_members
 
 _L2_SHARE = 0.35  # for a swizzle's queries, output gradients and sums
 _MIN_WAVES = 4  # of work items, below which heads that share keys are not taken together
@@ -29,7 +30,7 @@ _STATISTICS_BYTES = 8 * _GROUP
 def compile_ahead(spec: Spec) -> None:
     """Starts compiling the backward kernels beside those of the forward pass."""
     main = backward_search(spec)
-    needs_query_kernel = spec.is_deterministic and main.preferred is None
+    needs_query_kernel = spec.is_deterministic and not isinstance(main.preferred, HeadsConfig)
     for search in [main, query_search(spec)] if needs_query_kernel else [main]:
         _compile_ahead(search._replace(length_classes=()))
 
@@ -53,7 +54,7 @@ class Backward:
         groups_per_head = ceil_div(ceil_div(q_len, rows) * ceil_div(rows, _GROUP), 2) * 2
         self.groups = batch * heads * groups_per_head
         self.after: Callable[..., None] | None = None
-        fixed = within("queries", heads=heads, length=q_len, groups_per_head=groups_per_head)
+        fixed = within("queries", heads=heads, groups_per_head=groups_per_head) | order_members(spec)
         fixed |= _rows("out", out) | _rows("grad_out", grad_out) | _rows("grad_query", self.grad_query)
         if isinstance(main.config, HeadsConfig):
             schedule = short_rows.head_schedule(spec, main.config)
@@ -71,14 +72,14 @@ class Backward:
     def _plan_grad_query(self, main: Loaded, choose: Choose, fixed: dict[str, Any]) -> Schedule:
         """Returns the main kernel's schedule."""
         spec = self.spec
-        sum_width = 64 if main.config.tile_queries == 128 else 128 * ceil_div(spec.query.shape[3], 128)
-        sum_width = 192 if main.config == CROWDED else sum_width
+        assert isinstance(main.config, BackwardConfig)
+        sum_width = main.config.sum_width(spec.query.shape[3])
         self.sums_bytes = 0 if spec.is_deterministic else self.groups * _GROUP * 4 * sum_width
         if spec.is_deterministic:
             assert spec.upstream is not None
             loaded = choose(query_search(spec))
-            rows = loaded.config.tile_queries
-            self.after = Launch(spec, loaded, query_schedule(spec, rows), {"grad_out": (spec.upstream[1], rows)}, fixed)
+            boxes = {"grad_out": (spec.upstream[1], loaded.config.tile_queries)}
+            self.after = Launch(spec, loaded, query_schedule(spec, loaded.config), boxes, fixed)
         else:
             finish = main.module.kernel("finish", 4 * min(sum_width, 128)).bound(self.groups, fixed)
             self.after = lambda stream, _, values: finish(stream, values)
@@ -90,6 +91,8 @@ class Backward:
         workspace = query.new_empty(self.groups * _STATISTICS_BYTES + self.sums_bytes, dtype=torch.uint8)
         sink_terms = torch.empty_like(upstream.lse) if self.trained.sinks else None
         values = self._values(inputs, upstream, grads, workspace.data_ptr(), sink_terms)
+        if self.spec.order is not None:
+            values["order.tokens"] = retiling.tokens_of(inputs).data_ptr()
         with cuda.Stream(self.spec.device) as stream:
             self.prepare(stream, values)
             grad_captures = self._launch_main(stream, inputs, values)

@@ -34,6 +34,8 @@ class Operands(NamedTuple):
     drops: bool = False
     bias_itemsize: int = 0  # of the score's matrix, if shared memory is to hold a tile of it
     sums_queries: bool = True  # whether the backward kernel finds dQ too, in an order that does not repeat
+    is_ordered: bool = False  # whether it takes the tokens in another order
+    softmax: bool = True
 
 
 class ForwardConfig(NamedTuple):
@@ -43,10 +45,12 @@ class ForwardConfig(NamedTuple):
     max_hoisted: int
     stages: int = 2
     query_stages: int = 2
+    tile_heads: int = 1  # that share keys and a mask, and have the same queries in a tile
+    blocks: int = 1  # of threads, that share a multiprocessor's registers
 
     def shared_bytes(self, operands: Operands) -> int:
-        qk, v, warps = ceil_div(operands.qk_width, 64), ceil_div(operands.v_width, 64), self.tile_queries // 16
-        rows = (self.query_stages * qk + 1) * self.tile_queries + self.stages * self.tile_keys * (qk + v)
+        qk, v, warps = ceil_div(operands.qk_width, 64), ceil_div(operands.v_width, 64), warps_of(self)
+        rows = (self.query_stages * qk + 1) * 16 * warps + self.stages * self.tile_keys * (qk + v)
         return _with_the_rest(self, operands, rows, warps * self.max_hoisted * _hoisted_length(self.tile_keys))
 
 
@@ -71,22 +75,25 @@ class BackwardConfig(NamedTuple):
     tile_keys: int
     max_hoisted: int
     stages: int = 2
+    blocks: int = 1  # if several, each has one consumer warpgroup
+
+    def sum_width(self, qk_width: int) -> int:
+        """Returns the columns of a tile of queries, and of a sum of dQ. Warpgroups that halve those need them even."""
+        is_halved = self.tile_queries == 64 and self.blocks == 1
+        return 128 * ceil_div(qk_width, 128) if is_halved else 64 * ceil_div(qk_width, 64)
 
     def shared_bytes(self, operands: Operands) -> int:
-        qk = 1 if self.tile_queries == 128 else 2 * ceil_div(operands.qk_width, 128)
-        if self == CROWDED:
-            qk = 3
-        v = 2 * ceil_div(operands.v_width, 128) if self.tile_keys == 64 else ceil_div(operands.v_width, 64)
-        exchanged_keys = self.tile_keys if operands.sums_queries or self.tile_keys == 64 else 8
-        exchange, staging = (
-            2 * exchanged_keys * ceil_div(self.tile_queries, 64),
-            max(qk, 2) * 128 if self.tile_keys == 128 else 128,
-        )
+        warps, qk = warps_of(self), self.sum_width(operands.qk_width) // 64
+        shares_rows = 16 * warps > self.tile_keys
+        v = 2 * ceil_div(operands.v_width, 128) if shares_rows else ceil_div(operands.v_width, 64)
+        exchange = 2 * (self.tile_keys if operands.sums_queries or shares_rows else 8) * ceil_div(self.tile_queries, 64)
+        is_cramped = qk > 2 if shares_rows else warps == 4 and not operands.sums_queries
+        staging = 16 * warps * (1 if is_cramped else max(qk, 2))
         rows = (self.tile_keys + self.stages * self.tile_queries) * (qk + v) + exchange + staging
-        floats = self.stages * 2 * max(self.tile_queries, 64) + 8 * self.max_hoisted * _hoisted_length(
-            self.tile_queries
+        floats = self.stages * 2 * max(self.tile_queries, 64)
+        return _with_the_rest(
+            self, operands, rows, floats + warps * self.max_hoisted * _hoisted_length(self.tile_queries)
         )
-        return _with_the_rest(self, operands, rows, floats)
 
 
 CROWDED = BackwardConfig(48, 128, max_hoisted=0)  # the tallest tile beside which dK and dV of 192 and 128 fit
@@ -117,6 +124,7 @@ class QueryConfig(NamedTuple):
     value_stages: int = 2
     stages: int = 2
     tile_queries: int = 128
+    blocks: int = 1
 
     def shared_bytes(self, operands: Operands) -> int:
         qk, v = ceil_div(operands.qk_width, 64), ceil_div(operands.v_width, 64)
@@ -127,9 +135,28 @@ class QueryConfig(NamedTuple):
 Config = ForwardConfig | ResidentBiasConfig | BackwardConfig | HeadsConfig | QueryConfig
 
 
+def heads_of(config: Config) -> int:
+    return getattr(config, "tile_heads", 1)
+
+
+def blocks_of(config: Config) -> int:
+    return getattr(config, "blocks", 1)
+
+
+def warps_of(config: Config) -> int:
+    """Returns the number of warps that compute, which are all but the first four."""
+    if keys_are_outer(config):
+        return 8 if blocks_of(config) == 1 else 4
+    return config.tile_queries * heads_of(config) // 16
+
+
 def consumers_of(config: Config) -> int:
-    """Returns the number of threads that compute, which are all but the first warpgroup."""
-    return 256 if keys_are_outer(config) else 2 * config.tile_queries
+    return 32 * warps_of(config)
+
+
+def resident_blocks(config: Config, operands: Operands) -> int:
+    """Returns how many blocks a multiprocessor holds. It takes 1 KiB of shared memory for each."""
+    return min(blocks_of(config), (MAX_SHARED_BYTES + 1024) // (config.shared_bytes(operands) + 1024))
 
 
 def keys_are_outer(config: Config) -> bool:
@@ -142,7 +169,7 @@ def _hoisted_length(columns: int) -> int:
 
 def _with_the_rest(config: Config, operands: Operands, tile_rows: int, floats: int) -> int:
     """Returns the size of a kernel's `Shared`, which asserts that this is enough."""
-    bias = config.tile_queries * config.tile_keys * operands.bias_itemsize
+    bias = config.tile_queries * heads_of(config) * config.tile_keys * operands.bias_itemsize
     return ceil_div(tile_rows * _ROW_BYTES + bias + 4 * floats + _SMALL_BYTES, 1024) * 1024
 
 

@@ -16,6 +16,7 @@ from ...runtime.tuning_records import as_stored
 from .config import varying_operations
 
 _NEWER = "DROPS SUMS_QUERIES FIXED_POINT HAS_BUCKETS OWNS_HEADS BIAS_SLOTS MATRIX_SCATTER IS_REPEATABLE"
+_NEWER += " TILE_HEADS BLOCKS WARPS IS_ORDERED MAP_REST SOFTMAX SCORE_CAN_HIDE"
 _NEWER_CONSTANTS = re.compile(rf"constexpr int ({_NEWER.replace(' ', '|')}) = .*\n")
 
 

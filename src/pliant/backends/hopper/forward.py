@@ -11,10 +11,10 @@ from .search import forward_search
 
 class Forward:
     def __init__(self, spec: Spec, choose: Choose) -> None:
-        self.device, self.out, self.rows = spec.device, spec.out, spec.extents[:3]
+        self.device, self.out, self.rows = spec.device, spec.out, spec.query.shape[:3]
         self.keeps_lse, self.wants_max = spec.keeps_lse, spec.settings.wants_max
         loaded = choose(forward_search(spec))
-        schedule, fixed = query_schedule(spec, loaded.config.tile_queries), {"args.heads": self.rows[1], "args.zero": 0}
+        schedule, fixed = query_schedule(spec, loaded.config), {"args.heads": self.rows[1], "args.zero": 0}
         self.launch = Launch(spec, loaded, schedule, {"out": (self.out, STORED_ROWS)}, fixed)
 
     def __call__(self, inputs: Inputs) -> Outputs:

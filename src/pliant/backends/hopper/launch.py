@@ -3,18 +3,19 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...compiler.render.c import pack_captures
 from ...runtime import cuda
 from ...runtime.structs import within
-from ...sparsity.tile_map import ceil_div
-from .. import dropout
+from ...sparsity.tile_map import TileMap, ceil_div
+from .. import dropout, retiling
 from ..spec import Inputs, Spec
-from ..tensor_spec import TensorSpec
 from .config import consumers_of
 from .mask_bits import BYTES_PER_THREAD, mask_bits_shape
 from .schedule import Schedule, ticket_for
 from .search import Loaded
+from .tensor_maps import Boxes, TensorMaps, order_members
 from .tile_lists import TileLists, slice_steps
 
 STORED_ROWS = 16  # a warp writes its own rows of a result
@@ -25,29 +26,18 @@ class Launch:
     """A kernel with all the arguments that a spec fixes.
 
     Args:
-        maps: the layout and the rows of a box, for each tensor map besides those of the query, the key and the value.
+        boxes: of each tensor besides the query, the key and the value.
         own: the fixed arguments that this kernel alone has.
     """
 
-    def __init__(
-        self,
-        spec: Spec,
-        loaded: Loaded,
-        schedule: Schedule,
-        maps: dict[str, tuple[TensorSpec, int]],
-        own: dict[str, Any],
-    ) -> None:
-        self.spec, (kernel, config, _), self.lists = spec, loaded, TileLists(spec, loaded.config)
+    def __init__(self, spec: Spec, loaded: Loaded, schedule: Schedule, boxes: Boxes, own: dict[str, Any]) -> None:
+        self.spec, (kernel, config, *_), self.lists = spec, loaded, TileLists(spec, loaded.config)
         self.has_captures = bool(spec.program.layouts or spec.parameter_places)
-        keys = config.tile_keys
-        maps = {
-            "query": (spec.query, config.tile_queries),
-            "key": (spec.key, keys),
-            "value": (spec.value, keys),
-            **maps,
-        }
+        keys = {"key": (spec.key, config.tile_keys), "value": (spec.value, config.tile_keys)}
+        self.maps = TensorMaps(spec, {"query": (spec.query, config.tile_queries), **keys, **boxes})
         fixed = {
-            **{f"{name}.rest": cuda.tensor_map(spec.device, *x[:2], rows) for name, (x, rows) in maps.items()},
+            **self.maps.fixed,
+            **order_members(spec),
             **within("schedule", **schedule._asdict()),
             **within("args", heads_per_kv_head=spec.group, kv_batch_step=spec.key.shape[0] > 1),
             **({} if spec.has_dropout else within("dropout", seeds=0, keep_below=0, gain=1)),
@@ -56,16 +46,18 @@ class Launch:
             **own,
         }
         fixed |= self._plan_mask_bits(loaded, fixed)
-        self.launch = kernel.bound(min(schedule.items, cuda.card(spec.device.index).multiprocessors), fixed)
+        room = loaded.resident_blocks * cuda.card(spec.device.index).multiprocessors
+        self.launch = kernel.bound(min(schedule.items, room), fixed)
 
     def _plan_mask_bits(self, loaded: Loaded, fixed: dict[str, Any]) -> dict[str, Any]:
         """Returns the fixed members of `MaskBits`."""
-        (_, config, module), outer, inner = loaded, self.lists.outer, self.lists.inner
+        (_, config, module, _), outer, inner = loaded, self.lists.outer, self.lists.inner
         batch, heads, capacity = mask_bits_shape(self.spec, config, outer * inner)
         members = within("mask_bits", **slice_steps(batch, heads), capacity=capacity)
         self.bits_bytes = batch * heads * capacity * BYTES_PER_THREAD * consumers_of(config)
         if not self.bits_bytes:
             return members | {"mask_bits.bits": 0}
+        self.bits_name = (config, self.bits_bytes) if retiling.has_fixed_visibility(self.spec) else None
         blocks_per_outer = min(inner, ceil_div(_MASK_BITS_BLOCKS, batch * heads * outer))
         kernel, sizes = (
             module.kernel("evaluate_mask_bits", consumers_of(config)),
@@ -93,8 +85,18 @@ class Launch:
         if tiles is not None:
             pointers, _lists = self.lists.of(tiles, stream)
             values |= pointers
-        if self.bits_bytes:
-            bits = query.new_empty(self.bits_bytes, dtype=torch.uint8)
-            values["mask_bits.bits"] = bits.data_ptr()
-            self.evaluate_bits(stream, values)
+            if self.bits_bytes:
+                _bits = self._mask_bits(stream, tiles, values)
+        if self.spec.order is not None:
+            values = values | self.maps.fill(values) | {"order.tokens": retiling.tokens_of(inputs).data_ptr()}
         self.launch(stream, values)
+
+    def _mask_bits(self, stream: cuda.Stream, tiles: TileMap, values: dict[str, Any]) -> Tensor:
+        """Under an order the bits take long to find, so they stay with the tile map if nothing else can change them."""
+        kept, name = {} if self.bits_name is None else tiles.schedules(stream.capture), (self.bits_name, stream.handle)
+        bits = kept[name] if name in kept else tiles.planes.new_empty(self.bits_bytes, dtype=torch.uint8)
+        values["mask_bits.bits"] = bits.data_ptr()
+        if name not in kept:
+            self.evaluate_bits(stream, values)
+            kept[name] = bits
+        return bits

@@ -10,7 +10,8 @@ from ..spec import Spec
 from .config import Config, HeadsConfig, consumers_of, loads_by_position, varying_operations
 
 BYTES_PER_THREAD = 8  # of a tile's bits
-_MIN_SHARERS = 3
+MIN_SHARERS = 3
+_COUNT_MARGIN = 1.5  # for an estimate of the live tiles
 _MAX_TILES = 2**24  # of a slice: as far as tile_lists.cu numbers them
 
 
@@ -53,14 +54,16 @@ def mask_bits_shape(spec: Spec, config: Config, tiles: int) -> tuple[int, int, i
 
     All are 0 if bits would not pay. `tiles` is the number in one head.
     """
-    (batch, heads, *_), reads = spec.query.shape, spec.program.visible.reads
+    (batch, heads, *_), reads = spec.extents, spec.program.visible.reads
     budget = _budget(spec.program, config.tile_queries) if uses_mask_bits(spec.program, config) else None
     if budget is None or spec.mask_slices is None or batch * heads * tiles < budget.min_tiles:
         return 0, 0, 0
     own_batch = batch if Axis.BATCH in reads else spec.mask_slices[0]
     own_heads = heads if Axis.HEAD in reads else spec.mask_slices[1]
-    if batch * heads < _MIN_SHARERS * own_batch * own_heads:
+    if batch * heads < MIN_SHARERS * own_batch * own_heads:
         return 0, 0, 0
     memory = int(budget.memory * math.prod(spec.query.shape) * spec.dtype.itemsize)
     room = memory // (own_batch * own_heads * BYTES_PER_THREAD * consumers_of(config))
+    if spec.tile_counts:
+        room = min(room, math.ceil(_COUNT_MARGIN * spec.tile_counts[0].live * tiles))
     return own_batch, own_heads, min(tiles, room, _MAX_TILES)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...runtime import cuda
 from ...sparsity.tile_map import ceil_div
 from ..spec import Spec
+from .config import Config, heads_of
 
 # The last swizzle holds at least this many items a block, so that its longest ones start well before the end.
 _LAST_SWIZZLE_WAVES = 3
@@ -28,11 +29,11 @@ class Schedule(NamedTuple):
     split_tiles: int = 1
 
 
-def query_schedule(spec: Spec, tile_queries: int) -> Schedule:
+def query_schedule(spec: Spec, config: Config) -> Schedule:
     """Returns the schedule of a kernel whose items own queries."""
-    (_, _, q_len, qk_width), (_, _, kv_len, v_width) = spec.query.shape, spec.value.shape
-    cached_heads = int(_KEYS_L2_SHARE * cuda.card(spec.device.index).l2_bytes) // (2 * kv_len * (qk_width + v_width))
-    return schedule_for(spec, 1, ceil_div(q_len, tile_queries), max(cached_heads, 1) * spec.group)
+    (q_len, kv_len), widths, heads = spec.extents[2:], spec.query.shape[3] + spec.value.shape[3], heads_of(config)
+    cached_heads = int(_KEYS_L2_SHARE * cuda.card(spec.device.index).l2_bytes) // (2 * kv_len * widths)
+    return schedule_for(spec, heads, ceil_div(q_len, config.tile_queries), max(cached_heads, 1) * spec.group // heads)
 
 
 def schedule_for(spec: Spec, heads_per_group: int, outer_tiles: int, cached_groups: int) -> Schedule:

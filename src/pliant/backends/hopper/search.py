@@ -15,9 +15,9 @@ from ...runtime.tuner import DoesNotFitError
 from ...runtime.tuning_records import as_stored
 from ..spec import Spec
 from . import config as configs
-from . import short_rows
+from . import fine_masks, short_rows
 from . import source as sources
-from .config import MAX_SHARED_BYTES, Config, Operands, bias_itemsize, consumers_of
+from .config import MAX_SHARED_BYTES, Config, Operands, bias_itemsize, blocks_of, consumers_of, resident_blocks
 from .first_tunings import as_first_released
 
 _REGISTER_FILE = 65536
@@ -38,6 +38,7 @@ class Loaded(NamedTuple):
     kernel: cuda.Kernel
     config: Config
     module: cuda.Module  # which has the kernel's helpers too
+    resident_blocks: int  # on a multiprocessor
 
 
 class Search(NamedTuple):
@@ -49,8 +50,11 @@ class Search(NamedTuple):
     length_classes: tuple[int, ...] = ()
     preferred: Config | None = None  # for these lengths or head sizes. It goes before the usual candidates
 
+    def usual(self) -> list[Any]:
+        return self.template.configs(self.operands, _for_hoisting(self.program))
+
     def candidates(self) -> list[Config]:
-        ranked = self.template.configs(self.operands, _for_hoisting(self.program))
+        ranked = self.usual()
         if self.preferred is not None:
             ranked = [self.preferred, *(config for config in ranked if config != self.preferred)]
         return [config for config in ranked if config.shared_bytes(self.operands) <= MAX_SHARED_BYTES]
@@ -80,20 +84,24 @@ class Search(NamedTuple):
 
 def forward_search(spec: Spec) -> Search:
     search = _search(FORWARD, spec, spec.settings.wants_max, sums_queries=True)
-    return search._replace(preferred=short_rows.forward_config(_hoisting(spec), search.operands))
+    fine = fine_masks.forward_config(spec, search.operands, search.usual()[0])
+    return search._replace(preferred=fine or short_rows.forward_config(_hoisting(spec), search.operands))
 
 
 def backward_search(spec: Spec) -> Search:
     assert spec.trained is not None
     search = _search(BACKWARD, spec, spec.trained.slots, sums_queries=not spec.is_deterministic)
     _, qk_width, v_width, *_ = search.operands
+    preferred: Config | None = None if spec.order else short_rows.backward_config(_hoisting(spec), search.operands)
+    preferred = preferred or fine_masks.backward_config(spec, search.operands, search.usual()[0])
     if v_width <= 128 < qk_width <= 192 and not spec.is_deterministic and not spec.trained.slots:
-        return search._replace(preferred=configs.CROWDED)
-    return search._replace(preferred=short_rows.backward_config(_hoisting(spec), search.operands))
+        preferred = preferred or configs.CROWDED
+    return search._replace(preferred=preferred)
 
 
 def query_search(spec: Spec) -> Search:
-    return _search(QUERY_GRADIENTS, spec, None, sums_queries=False)
+    search = _search(QUERY_GRADIENTS, spec, None, sums_queries=False)
+    return search._replace(preferred=fine_masks.query_config(spec, search.operands, search.usual()[0]))
 
 
 def _hoisting(spec: Spec) -> Spec:
@@ -104,7 +112,9 @@ def _search(template: Template, spec: Spec, extra: Any, sums_queries: bool) -> S
     widths = [(x.shape[3] + 15) // 16 * 16 for x in (spec.query, spec.value)]
     policies = spec.mask_slices is not None, spec.scale_is_positive, spec.has_dropout
     bias = bias_itemsize(_for_hoisting(spec.program), max(widths))
-    operands = Operands(spec.dtype, widths[0], widths[1], *policies, bias, sums_queries)
+    operands = Operands(
+        spec.dtype, widths[0], widths[1], *policies, bias, sums_queries, spec.order is not None, spec.settings.softmax
+    )
     length_classes = tuple([length.bit_length() // 2 for length in spec.extents[2:]])  # each spans a factor of four
     return Search(template, spec.program, operands, extra, spec.device, length_classes)
 
@@ -119,9 +129,9 @@ def _load(search: Search, config: Config) -> Loaded:
     module = cuda.Module(search.source(config), search.device)
     kernel = module.kernel(search.template.name, 128 + consumers_of(config), config.shared_bytes(search.operands))
     # The consumers wait for the registers that the producer gives up. Were there too few, they would wait for ever.
-    needed = _REGISTER_FILE // kernel.threads // 8 * 8
+    needed = _REGISTER_FILE // (kernel.threads * blocks_of(config)) // 8 * 8
     if kernel.registers < needed:
         raise DoesNotFitError(
             f"it was compiled with {kernel.registers} registers a thread, and its roles need {needed}"
         )
-    return Loaded(kernel, config, module)
+    return Loaded(kernel, config, module, resident_blocks(config, search.operands))

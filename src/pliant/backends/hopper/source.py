@@ -23,7 +23,7 @@ from ...compiler.render.offsets import dense_offset, element_offset
 from ...runtime.files import read_files
 from ...runtime.nvrtc import Source
 from ..capture_sums import FIXED_POINT
-from .config import Config, HeadsConfig, Operands, QueryConfig, loads_by_position
+from .config import Config, HeadsConfig, Operands, QueryConfig, loads_by_position, warps_of
 from .mask_bits import uses_mask_bits
 
 _ARCHITECTURE = "sm_90a"
@@ -31,6 +31,7 @@ _KERNELS = Path(__file__).with_name("kernels")
 _SCORED = f"{POSITION_ARGUMENTS}, float score, float scale"
 _TAGS = "template <int I> struct Index {};\ntemplate <int I> struct Which;\n"
 _GRAD = named_input("grad", torch.float32)
+_BOUNDED_BELOW = "sigmoid", "tanh", "exp", "exp2", "abs"
 _DEPENDENCES = (Axis.NONE, Axis.KEY, Axis.QUERY, Axis.DIAGONAL)  # in the order of scatter.cuh's enum
 
 
@@ -95,14 +96,15 @@ def _config_header(operands: Operands, config: Config, own: Mapping[str, int]) -
     is_bfloat16 = operands.dtype == torch.bfloat16
     sizes = {"qk_width": operands.qk_width, "v_width": operands.v_width, "shared_bytes": config.shared_bytes(operands)}
     constants = {
-        "bias_slots": 0,
+        **{"bias_slots": 0, "tile_heads": 1, "blocks": 1},
         **config._asdict(),
         **own,
         **sizes,
         "bfloat16": is_bfloat16,
         "masked": operands.masked,
     }
-    constants |= {"drops": operands.drops, "owns_heads": isinstance(config, HeadsConfig)}
+    constants |= {"drops": operands.drops, "owns_heads": isinstance(config, HeadsConfig), "warps": warps_of(config)}
+    constants |= {"is_ordered": operands.is_ordered, "map_rest": 376 if operands.is_ordered else 120}
     header = render_constants({name.upper(): value for name, value in constants.items()})
     return header + ("#define COARSE_TANH\n" if is_bfloat16 else "")
 
@@ -112,6 +114,8 @@ class _Mods:
 
     def __init__(self, program: Program, operands: Operands, slope: Node, columns: Axis, config: Config) -> None:
         logit, factor = exponent_of(program, operands.positive_scale)
+        if not operands.softmax:
+            (logit,) = on_raw_scores([program.score])
         (logit, slope), hoisted = hoist([logit, slope], (columns, Axis.DIAGONAL), config.max_hoisted)
         bias = bias_matrix_of(program) if operands.bias_itemsize else None
         if bias is not None:
@@ -131,6 +135,8 @@ class _Mods:
             "mask_can_fail": program.poisoned is not FALSE,
             "uses_mask_bits": uses_mask_bits(program, config),
             "score_needs_clamp": any(map(loads_by_position, (logit, slope))),
+            "softmax": operands.softmax,
+            "score_can_hide": logit.op not in _BOUNDED_BELOW,
             "has_slope": slope is not _GRAD,
             "hoisted": len(hoisted),
             "hoisted_by_diagonal": sum(1 << i for i, x in enumerate(hoisted) if Axis.DIAGONAL in x.reads),

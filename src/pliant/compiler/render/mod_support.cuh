@@ -97,5 +97,17 @@ MOD_FUNCTION float divide(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+#if defined(COARSE_TANH) && !defined(LAB_PLAIN_SIGMOID)
+// The special function unit has time for the exponential alone. So the reciprocal is guessed from the bits, to 5%, and
+// one cubic step takes it to 2^-13.
+MOD_FUNCTION float sigmoid(float x) {
+  float exponent = x * -1.44269504f;
+  asm("min.NaN.f32 %0, %0, 126.0;" : "+f"(exponent));
+  const float divisor = 1 + exp2(exponent), guess = __uint_as_float(0x7ef311c3 - __float_as_uint(divisor));
+  const float error = fmaf(-divisor, guess, 1);
+  return fmaf(guess, fmaf(error, error, error), guess);
+}
+#else
 MOD_FUNCTION float sigmoid(float x) { return __fdividef(1.f, 1.f + exp(-x)); }
+#endif
 }  // namespace fast

@@ -4,13 +4,15 @@
 #include "element.cuh"
 #include "schedule.cuh"
 
-// The warpgroups take 64 rows of a tile each or, if it has no more than that, half of its columns.
-constexpr int ROWS = KEYS_ARE_ROWS ? TILE_KEYS : TILE_QUERIES;
-constexpr bool GROUPS_SHARE_ROWS = ROWS == 64;
+// The warpgroups take 64 rows of a tile each or, if it has too few, half of its columns. A tile of several heads has
+// the queries of one after those of the other.
+constexpr int ROWS = KEYS_ARE_ROWS ? TILE_KEYS : TILE_HEADS * TILE_QUERIES, GROUPS = WARPS / 4;
+constexpr bool GROUPS_SHARE_ROWS = ROWS < 16 * WARPS;
 constexpr int COLUMNS = (KEYS_ARE_ROWS ? TILE_QUERIES : TILE_KEYS) / (GROUPS_SHARE_ROWS ? 2 : 1);  // of one group
-constexpr int SCORES = COLUMNS / 2, SCORES_PER_ROW = COLUMNS / 4, WARPS = GROUPS_SHARE_ROWS ? 8 : ROWS / 16;
+constexpr int SCORES = COLUMNS / 2, SCORES_PER_ROW = COLUMNS / 4;
 
-DEVICE int first_row_of(int warp) { return 16 * (GROUPS_SHARE_ROWS ? warp % 4 : warp); }
+DEVICE int head_of(int warp) { return TILE_HEADS > 1 ? warp / (TILE_QUERIES / 16) : 0; }
+DEVICE int first_row_of(int warp) { return 16 * (GROUPS_SHARE_ROWS ? warp % 4 : warp) - head_of(warp) * TILE_QUERIES; }
 DEVICE int first_column_of(int warp) { return GROUPS_SHARE_ROWS ? warp / 4 * COLUMNS : 0; }
 
 struct Position { int b, h, q, kv, diagonal; };
@@ -22,7 +24,7 @@ struct Fragment {
   int b, h, row, column;  // of the thread's first element
 
   DEVICE Fragment(const Blocks& blocks, Step step, int warp)
-      : blocks(blocks), b(step.b), h(step.h),
+      : blocks(blocks), b(step.b), h(step.h + head_of(warp)),
         row((KEYS_ARE_ROWS ? step.kv() : step.q) + first_row_of(warp) + lane() / 4),
         column((KEYS_ARE_ROWS ? step.q : step.kv()) + first_column_of(warp) + lane() % 4 * 2) {}
 

@@ -1,6 +1,6 @@
 // The two numbers that a backward pass needs for each query.
 #pragma once
-#include "warp.cuh"
+#include "order.cuh"
 
 // With dropout, its gain is folded in: the weights come out that much larger, and their gradients that much smaller.
 struct alignas(16) Statistics {
@@ -14,7 +14,8 @@ constexpr int GROUPS_PER_TILE = (TILE_QUERIES + Statistics::QUERIES - 1) / Stati
 // Each tile of queries starts a new group of statistics, and a head has an even number of groups.
 struct Queries {
   Statistics* statistics;
-  int heads, length, groups_per_head;
+  Order order;
+  int heads, groups_per_head;
   float scale;
 
   DEVICE u32 group_of(int b, int h, u32 q) const {

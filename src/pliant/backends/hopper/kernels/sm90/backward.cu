@@ -6,6 +6,8 @@
 // tiles of 48 queries (IS_CROWDED). Otherwise the two GROUPS_SHARE_ROWS: each computes half of the scores, they
 // exchange those, and each keeps half of the columns of dK and dV.
 //
+// Under a fine mask a tile has 64 keys. Where it fits, a block then has one warpgroup, and two BLOCKS run side by side.
+//
 // The order in which blocks add to dQ shows in its last bits. Unless SUMS_QUERIES, query_gradients.cu finds it instead.
 //
 // With short rows, a block OWNS_HEADS: it takes all of a head's key tiles in turn, and so writes dQ itself. Between
@@ -17,16 +19,17 @@
 #include "roles.cuh"
 
 // In shared memory, tiles are padded with zeros until the groups can halve them.
-constexpr int QK_PADDED = DQ_IS_SPLIT_BY_ROWS ? 64 : 16 * DQ_OCTETS;
+constexpr int QK_PADDED = DQ_IS_SPLIT_BY_ROWS ? 64 * chunks_of(QK_WIDTH) : 16 * DQ_OCTETS;
 constexpr int V_PADDED = GROUPS_SHARE_ROWS ? (V_WIDTH + 127) / 128 * 128 : V_WIDTH;
 constexpr int DK_COLUMNS = GROUPS_SHARE_ROWS ? QK_PADDED / 2 : QK_WIDTH;
 constexpr int DV_COLUMNS = GROUPS_SHARE_ROWS ? V_PADDED / 2 : V_WIDTH;
-constexpr int STAGED_OCTETS = GROUPS_SHARE_ROWS ? 4 : DQ_OCTETS;  // of a warp's columns of dQ: all that there is room for
+constexpr bool IS_CRAMPED = GROUPS_SHARE_ROWS ? QK_WIDTH > 128 : GROUPS == 1 && !SUMS_QUERIES;
+constexpr int STAGED_OCTETS = IS_CRAMPED ? 4 : DQ_OCTETS;  // of a warp's columns of dQ: all that there is room for
 constexpr bool PRELOADS_LOG_SUMS = COLUMNS <= 64 && !IS_CROWDED;  // a wider tile leaves no registers for them
 
 constexpr bool EXCHANGES = SUMS_QUERIES || GROUPS_SHARE_ROWS;
 
-using ScorePingPong = PingPong<GROUPS_SHARE_ROWS ? 1 : 2>;
+using ScorePingPong = PingPong<GROUPS_SHARE_ROWS ? 1 : GROUPS>;
 enum { MEETING_BARRIER = ScorePingPong::END_BARRIER, EXCHANGE_BARRIERS };
 
 struct Arguments {
@@ -62,12 +65,16 @@ DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args) 
     const Step step = shared.queue.pop(n);
     const bool has_tile = step.kind() != SKIPPED, has_new_keys = has_tile && step.is(Step::FIRST);
     const Row keys{step.b * args.kv_batch_step, int(u32(step.h) / args.heads_per_kv_head), step.kv()};
-    if (has_new_keys) prefetch_tile<QK_WIDTH>(maps.key, keys), prefetch_tile<V_WIDTH>(maps.value, keys);
+    const Order& order = args.queries.order;
+    if (has_new_keys) {
+      prefetch_tile<TILE_KEYS, QK_WIDTH>(maps.key, order, keys);
+      prefetch_tile<TILE_KEYS, V_WIDTH>(maps.value, order, keys);
+    }
     constexpr int BYTES = sizeof(*shared.query) + sizeof(*shared.grad_out) + sizeof(*shared.statistics);
     shared.queries.send(n, has_tile ? BYTES : 0, [&](u32 stage, Barrier& done) {
       if (has_tile) {
-        load_tile(shared.query[stage], maps.query, {step.b, step.h, step.q}, done);
-        load_tile(shared.grad_out[stage], maps.grad_out, {step.b, step.h, step.q}, done);
+        load_tile(shared.query[stage], maps.query, order, {step.b, step.h, step.q}, done);
+        load_tile(shared.grad_out[stage], maps.grad_out, order, {step.b, step.h, step.q}, done);
         fence_async();  // the consumers read the old statistics with ordinary loads. It is slow, so the tiles go first
         const u32 group = args.queries.group_of(step.b, step.h, step.q);
         load_whole(shared.statistics[stage], args.queries.statistics + group, done);
@@ -78,8 +85,8 @@ DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args) 
     // The keys follow the first queries, since those need not wait for the previous item to end.
     if (has_new_keys) {
       shared.keys.send(count++, shared.key.BYTES + shared.value.BYTES, [&](u32, Barrier& done) {
-        load_tile(shared.key, maps.key, keys, done);
-        load_tile(shared.value, maps.value, keys, done);
+        load_tile(shared.key, maps.key, order, keys, done);
+        load_tile(shared.value, maps.value, order, keys, done);
       });
     }
   }
@@ -242,7 +249,7 @@ class Consumer {
 
   // Starts S = K Q^T, and dP = V dO^T on top of each query's `minus_delta`.
   DEVICE void start_scores() {
-    UNROLL for (int i = 0; i < SCORES; ++i) tile.grads[i] = columns.first_grad(i);
+    UNROLL for (int i = 0; i < SCORES; ++i) tile.grads[i] = SOFTMAX ? columns.first_grad(i) : 0;
     pin(tile.grads);
     const int row = GROUPS_SHARE_ROWS ? 0 : 64 * group, column = first_column_of(warp);
     const Operand key(shared.key, row), value(shared.value, row);
@@ -256,7 +263,8 @@ class Consumer {
     const Fragment fragment(masking.blocks, next, warp);
     const float scale = args.queries.scale;
     const StagedTile staged = shared.staged.finish_fill(warp);
-    tile.find<HIDES, CLAMPED>(masking.captures, fragment, visibility, kept, staged, columns, scale);
+    tile.find<HIDES, CLAMPED>(masking.captures, fragment, visibility, kept, staged, columns, scale,
+                              args.dropout.gain);
     scatters.each([&](auto& scatter) { scatter.template add<CLAMPED>(fragment, tile.grads, tile.scores, scale); });
   }
 
@@ -304,7 +312,9 @@ class Consumer {
   }
 
   // Each group has a barrier for even tiles and one for odd ones, since the other may be a whole signal ahead.
-  DEVICE void signal_exchange() { named_arrive(EXCHANGE_BARRIERS + n % 2 * 2 + (1 - group), 32 * WARPS); }
+  DEVICE void signal_exchange() {
+    if (GROUPS > 1) named_arrive(EXCHANGE_BARRIERS + n % 2 * 2 + (1 - group), 32 * WARPS);
+  }
   DEVICE void await_exchange() { named_sync(EXCHANGE_BARRIERS + n % 2 * 2 + group, 32 * WARPS); }
 
   DEVICE WarpSum& staged_sum() const { return reinterpret_cast<WarpSum*>(args.sums + staged_group)[warp]; }
@@ -361,13 +371,13 @@ class Consumer {
   DEVICE void write_rows(const TensorMap& map, Row first, const float (&rows)[N], float scale, int chunk = 0) {
     u32 pairs[N / 2];
     UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = pack(rows[2 * i] * scale, rows[2 * i + 1] * scale);
-    store_rows(map, first, shared.staging[warp], pairs, GROUPS_SHARE_ROWS ? group * N / 32 : chunk);
+    store_rows(Box(map, args.queries.order, first), shared.staging[warp], pairs, GROUPS_SHARE_ROWS ? group * N / 32 : chunk);
   }
 };
 
-extern "C" __global__ __launch_bounds__(128 + 32 * WARPS, 1) void backward(const __grid_constant__ Maps maps,
-                                                                           const __grid_constant__ Arguments args,
-                                                                           const __grid_constant__ Masking masking) {
+extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void backward(
+    const __grid_constant__ Maps maps, const __grid_constant__ Arguments args,
+    const __grid_constant__ Masking masking) {
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0) shared.queue.channel.init(1), shared.keys.init(WARPS), shared.queries.init(WARPS);
   take_roles(shared.queue, args.schedule, masking, [&] { run_loader(shared, maps, args); },

@@ -1,16 +1,21 @@
 // Block-sparse attention, forward. A persistent block has a scheduler thread, a loader thread, and a consumer warpgroup
 // for each 64 queries of a tile. The consumers' pipeline runs straight through the boundary between two work items, so
-// short rows do not drain it.
+// short rows do not drain it. Under a fine mask a block has one consumer warpgroup, which so has a list of its own, and
+// several BLOCKS share a multiprocessor.
 #include "config.h"  // generated: sizes and policies
 #include "dropout.cuh"
+#include "no_softmax.cuh"
 #include "roles.cuh"
 #include "softmax.cuh"
 #include "staged.cuh"
 
-constexpr int GROUPS = TILE_QUERIES / 64;
+template <bool IS_SOFTMAX> struct Choice { using Normaliser = Softmax; };
+template <> struct Choice<false> { using Normaliser = NoSoftmax; };
+using Normaliser = Choice<SOFTMAX>::Normaliser;
 
 struct Arguments {
   Schedule schedule;
+  Order order;
   float* lse;  // or null
   float* max_scores;
   const float* sinks;  // or null
@@ -23,7 +28,7 @@ struct Arguments {
 struct Maps { TensorMap query, key, value, out; };
 
 struct Shared {
-  Tile<TILE_QUERIES, QK_WIDTH> query[QUERY_STAGES];
+  Tile<ROWS, QK_WIDTH> query[QUERY_STAGES];
   Tile<TILE_KEYS, QK_WIDTH> key[STAGES];
   Tile<TILE_KEYS, V_WIDTH> value[STAGES];
   Tile<16, 64> staging[WARPS];
@@ -45,17 +50,17 @@ DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args) 
     if (step.is(Step::FIRST)) {
       keys = {step.b * args.kv_batch_step, int(u32(step.h) / args.heads_per_kv_head)};
       shared.queries.send(count++, shared.query->BYTES, [&](u32 stage, Barrier& done) {
-        load_tile(shared.query[stage], maps.query, {step.b, step.h, step.q}, done);
+        load_tile<TILE_HEADS>(shared.query[stage], maps.query, args.order, {step.b, step.h, step.q}, done);
       });
     }
     keys.position = step.kv();
     shared.keys.send(n, step.is(Step::DONE) ? 0 : shared.key->BYTES, [&](u32 stage, Barrier& done) {
       shared.steps[stage] = step;
       if (HAS_BIAS_TILE) shared.following[stage] = following;
-      if (!step.is(Step::DONE)) load_tile(shared.key[stage], maps.key, keys, done);
+      if (!step.is(Step::DONE)) load_tile(shared.key[stage], maps.key, args.order, keys, done);
     });
     shared.values.send(n, n ? shared.value->BYTES : 0, [&](u32 stage, Barrier& done) {
-      if (n) load_tile(shared.value[stage], maps.value, previous_keys, done);
+      if (n) load_tile(shared.value[stage], maps.value, args.order, previous_keys, done);
     });
     if (step.is(Step::DONE)) return;
   }
@@ -67,12 +72,12 @@ class Consumer {
   const Arguments& args;
   const Masking& masking;
   const int warp;
-  const PingPong<GROUPS> ping_pong;
+  const PingPong<> ping_pong;
   u32 n = 0, count = ~0u;  // of tiles and of items
   Step item;               // the first step of the item that `out` belongs to
   bool out_is_stale = true;
   ResidentBias resident_bias;
-  Softmax softmax;
+  Normaliser softmax;
   float scores[SCORES];
   float out[V_WIDTH / 2] = {};  // were it undefined, CUDA 12's ptxas would serialise every product
   u32 weights[SCORES / 2] = {};
@@ -107,7 +112,7 @@ class Consumer {
     const float factor = exponent_factor(masking.captures, args.scale);
     const bool must_move = TRACKS_MAX || softmax.is_coarse(factor) || step.is(Step::FIRST);
     finish_scores(step);
-    const Softmax finished = softmax;
+    const Normaliser finished = softmax;
     if (!OVERLAPS_VALUES) retire_values(step, finished);  // then the old and the new weights can share registers
 
     if (step.is(Step::FIRST)) softmax = {};
@@ -125,7 +130,7 @@ class Consumer {
   }
 
   // Awaits the previous tile's values. If `step` opens a new item, that completes the old one, whose softmax is given.
-  DEVICE void retire_values(Step step, const Softmax& rows) {
+  DEVICE void retire_values(Step step, const Normaliser& rows) {
     finish_values();
     out_is_stale = step.is(Step::FIRST);
     if (!out_is_stale) return;
@@ -171,7 +176,7 @@ class Consumer {
     if (SCORE_NEEDS_CLAMP && !is_inside) apply_score_mod<true>(fragment, staged);
     else apply_score_mod<false>(fragment, staged);
     if (step.kind() != FULL) {
-      UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = visibility.apply(i, scores[i], -infinity());
+      UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = visibility.apply(i, scores[i], SOFTMAX ? -infinity() : 0);
     }
   }
 
@@ -180,7 +185,7 @@ class Consumer {
       scores[i] = logit(masking.captures, AT(fragment.at<CLAMPED>(i)), scores[i], args.scale, staged.at(i).values);
   }
 
-  DEVICE void write_rows(const Softmax& rows) {
+  DEVICE void write_rows(const Normaliser& rows) {
     float inverse[2];
     UNROLL for (int half = 0; half < 2; ++half)
       inverse[half] = __fdividef(DROPS ? args.dropout.gain : 1, write_statistics(rows, half));
@@ -191,24 +196,35 @@ class Consumer {
     if (__any_sync(WHOLE_WARP, fmaxf(inverse[0], inverse[1]) == infinity())) {
       UNROLL for (int i = 0; i < V_WIDTH / 4; ++i) pairs[i] = inverse[i % 2] == infinity() ? 0 : pairs[i];
     }
-    store_rows(maps.out, {item.b, item.h, item.q + 16 * warp}, shared.staging[warp], pairs);
+    store_rows(Box(maps.out, args.order, first_query()), shared.staging[warp], pairs);
+  }
+
+  DEVICE Row first_query() const { return {item.b, item.h + head_of(warp), item.q + first_row_of(warp)}; }
+
+  DEVICE bool is_broken(int q) const {
+    const Blocks& blocks = masking.blocks;
+    return MASKED && item.is(Step::BROKEN) && blocks.is_broken(blocks.slice(item.b, item.h), q / blocks.q_size);
+  }
+
+  DEVICE float write_statistics(const NoSoftmax&, int half) {
+    const int q = first_query().position + lane() / 4 + 8 * half;
+    return q < masking.blocks.q_len && is_broken(q) ? not_a_number() : item.kind() != SKIPPED;
   }
 
   // Returns what the row's weighted sum is to be divided by.
   DEVICE float write_statistics(const Softmax& rows, int half) {
-    const Blocks& blocks = masking.blocks;
-    const int q = item.q + 16 * warp + lane() / 4 + 8 * half;
+    const auto [b, h, first] = first_query();
+    const int q = first + lane() / 4 + 8 * half, token = args.order.token_at(q);
     float total = row_sum(rows.total[half]);
     const float excess = DROPS || TRACKS_MAX ? 0 : row_sum(rows.excess(half));
-    if (q >= blocks.q_len) return total;
-    if (MASKED && item.is(Step::BROKEN) && blocks.is_broken(blocks.slice(item.b, item.h), q / blocks.q_size))
-      total = not_a_number();
+    if (!args.order.is_query(token)) return total;
+    if (is_broken(q)) total = not_a_number();
     const float factor = exponent_factor(masking.captures, args.scale);
     const float largest = total > 0 ? rows.score(half, factor) : total == 0 ? -infinity() : total;
     float lse = rows.lse(half, factor, total);
-    if (args.sinks) rows.add_sink(half, factor, __ldg(args.sinks + item.h), total, lse);
+    if (args.sinks) rows.add_sink(half, factor, __ldg(args.sinks + h), total, lse);
     if (lane() % 4 == 0) {
-      const i64 at = (i64(item.b) * args.heads + item.h) * blocks.q_len + q;
+      const i64 at = (i64(b) * args.heads + h) * args.order.q_len + token;
       if (args.lse) args.lse[at] = lse;
       if (TRACKS_MAX) args.max_scores[at] = largest;
     }
@@ -216,9 +232,9 @@ class Consumer {
   }
 };
 
-extern "C" __global__ __launch_bounds__(128 * (GROUPS + 1), 1) void forward(const __grid_constant__ Maps maps,
-                                                                            const __grid_constant__ Arguments args,
-                                                                            const __grid_constant__ Masking masking) {
+extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void forward(
+    const __grid_constant__ Maps maps, const __grid_constant__ Arguments args,
+    const __grid_constant__ Masking masking) {
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0)
     shared.queue.channel.init(1), shared.queries.init(WARPS), shared.keys.init(WARPS), shared.values.init(WARPS);

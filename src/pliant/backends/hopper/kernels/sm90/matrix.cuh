@@ -1,7 +1,7 @@
 // Warpgroup matrix products, and the movement of their accumulators, which have 64 rows.
 #pragma once
 #include "element.cuh"
-#include "pipeline.cuh"
+#include "tensor_map.cuh"
 #include "wgmma.h"  // generated: mma_shared and mma_registers, for each width in use
 
 DEVICE void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -71,16 +71,15 @@ DEVICE void stash(Tile<ROWS, WIDTH>& tile, int first_row, int first_column, cons
 
 // A warp writes its 16 rows to global memory through a staging tile of its own, so that no barrier spans warps.
 template <int FIRST = 0, int WIDTH, int PAIRS>
-DEVICE void store_rows(const TensorMap& map, Row first, Tile<16, WIDTH>& staging, const u32 (&pairs)[PAIRS],
-                       int first_chunk = 0) {
+DEVICE void store_rows(Box rows, Tile<16, WIDTH>& staging, const u32 (&pairs)[PAIRS], int first_chunk = 0) {
   constexpr int END = FIRST + WIDTH < 4 * PAIRS ? FIRST + WIDTH : 4 * PAIRS;
   reclaim_staging();
   stash<FIRST, END>(staging, 0, 0, pairs);
   if (publish_staging()) {
     UNROLL for (int chunk = 0; chunk < chunks_of(END - FIRST); ++chunk)
-      store_chunk(map, address_of(&staging) + chunk * staging.CHUNK_BYTES, first_chunk + FIRST / 64 + chunk, first);
+      rows.store(first_chunk + FIRST / 64 + chunk, address_of(&staging) + chunk * staging.CHUNK_BYTES);
     commit_stores();
   }
   __syncwarp();
-  if constexpr (END < 4 * PAIRS) store_rows<END>(map, first, staging, pairs, first_chunk);
+  if constexpr (END < 4 * PAIRS) store_rows<END>(rows, staging, pairs, first_chunk);
 }

@@ -1,9 +1,6 @@
 // Hopper's asynchronous copies and barriers, as thin wrappers over PTX.
-// A tile lies in shared memory as [chunks][rows][64 elements], with the 128-byte swizzle.
 #pragma once
 #include "warp.cuh"
-
-struct alignas(128) TensorMap { void* address; char rest[120]; };
 
 constexpr int ROW_BYTES = 128;
 constexpr int chunks_of(int width) { return (width + 63) / 64; }
@@ -67,30 +64,9 @@ template <int STAGES> struct Channel {
   }
 };
 
-template <int ROWS, int WIDTH>
-DEVICE void load_tile(Tile<ROWS, WIDTH>& tile, const TensorMap& map, Row first, Barrier& done) {
-  UNROLL for (int chunk = 0; chunk < chunks_of(WIDTH); ++chunk)
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                 "[%0], [%1, {%2, %3, %4, %5}], [%6];"
-                 ::"r"(address_of(&tile) + chunk * tile.CHUNK_BYTES), "l"(&map), "r"(chunk * 64), "r"(first.position),
-                 "r"(first.h), "r"(first.b), "r"(address_of(&done)) : "memory");
-}
-
-// Brings a tile as far as L2, while its place in shared memory is still taken.
-template <int WIDTH> DEVICE void prefetch_tile(const TensorMap& map, Row first) {
-  UNROLL for (int chunk = 0; chunk < chunks_of(WIDTH); ++chunk)
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
-                 ::"l"(&map), "r"(chunk * 64), "r"(first.position), "r"(first.h), "r"(first.b));
-}
-
 template <class T> DEVICE void load_whole(T& shared, const void* global, Barrier& done) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(address_of(&shared)), "l"(global), "n"(sizeof(T)), "r"(address_of(&done)) : "memory");
-}
-
-DEVICE void store_chunk(const TensorMap& map, u32 shared, int chunk, Row first) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
-               ::"l"(&map), "r"(chunk * 64), "r"(first.position), "r"(first.h), "r"(first.b), "r"(shared) : "memory");
 }
 
 DEVICE void add_floats(void* global, const void* shared, int bytes) {

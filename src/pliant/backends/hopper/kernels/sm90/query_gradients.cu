@@ -32,21 +32,25 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args) {
   NO_UNROLL for (u32 n = 0, count = 0;; ++n) {
     const Step step = shared.queue.pop(n);
+    const Order& order = args.queries.order;
     const Row queries{step.b, step.h, step.q};
     const Row keys{step.b * args.kv_batch_step, int(u32(step.h) / args.heads_per_kv_head), step.kv()};
-    if (step.is(Step::FIRST))
-      prefetch_tile<QK_WIDTH>(maps.query, queries), prefetch_tile<V_WIDTH>(maps.grad_out, queries);
+    if (step.is(Step::FIRST)) {
+      prefetch_tile<TILE_QUERIES, QK_WIDTH>(maps.query, order, queries);
+      prefetch_tile<TILE_QUERIES, V_WIDTH>(maps.grad_out, order, queries);
+    }
     shared.keys.send(n, step.is(Step::DONE) ? 0 : shared.key->BYTES, [&](u32 stage, Barrier& done) {
       shared.steps[stage] = step;
-      if (!step.is(Step::DONE)) load_tile(shared.key[stage], maps.key, keys, done);
+      if (!step.is(Step::DONE)) load_tile(shared.key[stage], maps.key, order, keys, done);
     });
     if (step.is(Step::DONE)) return;
-    shared.values.send(n, shared.value->BYTES,
-                       [&](u32 stage, Barrier& done) { load_tile(shared.value[stage], maps.value, keys, done); });
+    shared.values.send(n, shared.value->BYTES, [&](u32 stage, Barrier& done) {
+      load_tile(shared.value[stage], maps.value, order, keys, done);
+    });
     if (step.is(Step::FIRST)) {
       shared.queries.send(count++, shared.query.BYTES + shared.grad_out.BYTES, [&](u32, Barrier& done) {
-        load_tile(shared.query, maps.query, queries, done);
-        load_tile(shared.grad_out, maps.grad_out, queries, done);
+        load_tile(shared.query, maps.query, order, queries, done);
+        load_tile(shared.grad_out, maps.grad_out, order, queries, done);
       });
     }
   }
@@ -66,7 +70,7 @@ class Consumer {
   const Arguments& args;
   const Masking& masking;
   const int warp;
-  const PingPong<2> ping_pong;
+  const PingPong<> ping_pong;
   u32 n = 0, count = 0;  // of tiles and of items
   RowStatistics rows;
   Derivative tile;
@@ -126,7 +130,7 @@ class Consumer {
 
   // Starts S = Q K^T, and dP = dO V^T on top of each query's `minus_delta`.
   DEVICE void start_scores() {
-    UNROLL for (int i = 0; i < SCORES; ++i) tile.grads[i] = rows.minus_delta(i);
+    UNROLL for (int i = 0; i < SCORES; ++i) tile.grads[i] = SOFTMAX ? rows.minus_delta(i) : 0;
     pin(tile.grads);
     const int row = 64 * ping_pong.group;
     shared.values.receive(n);
@@ -139,15 +143,17 @@ class Consumer {
   template <bool HIDES, bool CLAMPED>
   DEVICE void differentiate(const Fragment& fragment, const Visibility& visibility, Bits kept) {
     const StagedTile staged = shared.staged.finish_fill(warp);
-    tile.find<HIDES, CLAMPED>(masking.captures, fragment, visibility, kept, staged, rows, args.queries.scale);
+    tile.find<HIDES, CLAMPED>(masking.captures, fragment, visibility, kept, staged, rows, args.queries.scale,
+                              args.dropout.gain);
   }
 
   // Straight from the registers: at the widest heads, shared memory has no room for staging.
   DEVICE void write_rows(Step first) {
     const float scale = first.kind() == SKIPPED ? 0 : args.queries.scale;
     UNROLL for (int half = 0; half < 2; ++half) {
-      if (query_of(first, half) >= args.queries.length) continue;
-      uint4* octets = args.grad_query.at(first.b, first.h, query_of(first, half));
+      const int token = args.queries.order.token_at(query_of(first, half));
+      if (!args.queries.order.is_query(token)) continue;
+      uint4* octets = args.grad_query.at(first.b, first.h, token);
       UNROLL for (int octet = 0; octet < QK_WIDTH / 8; ++octet) {
         const float* pair = grad_query + 4 * octet + 2 * half;
         if (octet < QK_WIDTH / 8 - 1 || octet < args.grad_query.width)
@@ -157,7 +163,7 @@ class Consumer {
   }
 };
 
-extern "C" __global__ __launch_bounds__(128 + 32 * WARPS, 1) void query_gradients(
+extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void query_gradients(
     const __grid_constant__ Maps maps, const __grid_constant__ Arguments args,
     const __grid_constant__ Masking masking) {
   Shared& shared = dynamic_shared<Shared>();

@@ -4,9 +4,9 @@
 #include "pipeline.cuh"
 #include "statistics.cuh"
 
-// Each of the two warpgroups computes half of a tile of dQ: 64 of its 128 rows, or else half of its columns. The
-// float32 sum is kept in the order of their registers, so that each warp adds one contiguous piece.
-constexpr bool DQ_IS_SPLIT_BY_ROWS = TILE_QUERIES > 64;
+// A warpgroup computes 64 rows of a tile of dQ or, if that leaves none for the other, half of its columns. The float32
+// sum is kept in the order of their registers, so that each warp adds one contiguous piece.
+constexpr bool DQ_IS_SPLIT_BY_ROWS = TILE_QUERIES > 64 || WARPS == 4;
 // Three chunks of columns are halved too: each group has one of the first two, and half of the third.
 constexpr bool IS_CROWDED = TILE_KEYS == 128 && QK_WIDTH > 128;
 constexpr int DQ_OCTETS = IS_CROWDED ? 12 : (chunks_of(QK_WIDTH) + 1) / 2 * 8;  // of one warpgroup's columns
@@ -50,8 +50,8 @@ constexpr float COARSE_LSE = 1 << 24;
 DEVICE float shift_for(float lse) { return (lse + (lse > COARSE_LSE ? lse * 0x1p-21f : 0)) * LOG2E; }
 
 DEVICE void write_statistics(const Queries& queries, const Upstream& upstream, Row query, int row, float delta) {
-  const i64 at = (i64(query.b) * queries.heads + query.h) * queries.length + query.position;
-  const bool exists = query.position < queries.length, sees = exists && !(upstream.lse[at] < -COARSE_LSE);
+  const i64 at = (i64(query.b) * queries.heads + query.h) * queries.order.q_len + query.position;
+  const bool exists = queries.order.is_query(query.position), sees = exists && !(upstream.lse[at] < -COARSE_LSE);
   const float minus_delta = sees ? (upstream.grad_lse ? upstream.grad_lse[at] : 0) - delta : 0;
   Statistics& statistics = queries.statistics[own_group()];
   const float log_gain = DROPS ? log2f(upstream.dropout_gain) : 0;
@@ -61,16 +61,15 @@ DEVICE void write_statistics(const Queries& queries, const Upstream& upstream, R
     upstream.sink_terms[at] = sees ? fast::exp(upstream.sinks[query.h] - upstream.lse[at]) * minus_delta : 0;
 }
 
-// A block fills one `Statistics`, eight lanes to a row, and clears its sum.
-extern "C" __global__ __launch_bounds__(256) void prepare(const __grid_constant__ Queries queries,
-                                                          const __grid_constant__ Upstream upstream, QuerySum* sums) {
+// Eight lanes take a row.
+DEVICE void fill_statistics(const Queries& queries, const Upstream& upstream) {
   const auto [b, h, first] = queries.first_row(own_group());
   float delta[2] = {};
   UNROLL for (int pass = 0; pass < 2; ++pass) {
-    const int q = first + 32 * pass + threadIdx.x / 8;
+    const int q = queries.order.token_at(first + 32 * pass + threadIdx.x / 8);
     UNROLL for (int chunk = 0; chunk < chunks_of(V_WIDTH); ++chunk) {
       const int column = 8 * chunk + threadIdx.x % 8;
-      if (q < queries.length && column < upstream.out.width)
+      if (queries.order.is_query(q) && column < upstream.out.width)
         delta[pass] += dot(upstream.out.at(b, h, q)[column], upstream.grad_out.at(b, h, q)[column]);
     }
   }
@@ -78,7 +77,13 @@ extern "C" __global__ __launch_bounds__(256) void prepare(const __grid_constant_
     UNROLL for (int pass = 0; pass < 2; ++pass) delta[pass] += __shfl_xor_sync(WHOLE_WARP, delta[pass], distance);
   }
   if (const int pass = threadIdx.x % 8, row = 32 * pass + threadIdx.x / 8; pass < 2)
-    write_statistics(queries, upstream, {b, h, first + row}, row, pass ? delta[1] : delta[0]);
+    write_statistics(queries, upstream, {b, h, queries.order.token_at(first + row)}, row, pass ? delta[1] : delta[0]);
+}
+
+// A block fills one `Statistics`, and clears its sum.
+extern "C" __global__ __launch_bounds__(256) void prepare(const __grid_constant__ Queries queries,
+                                                          const __grid_constant__ Upstream upstream, QuerySum* sums) {
+  if (SOFTMAX) fill_statistics(queries, upstream);
   if (!sums) return;
   UNROLL for (int i = 0; i < sizeof(QuerySum) / sizeof(float4); i += 256) {
     const int warp = (i + threadIdx.x) / 32 / DQ_OCTETS, octet = (i + threadIdx.x) / 32 % DQ_OCTETS;
@@ -102,8 +107,8 @@ extern "C" __global__ __launch_bounds__(64 * WARPS_PER_SUM) void finish(const __
       pairs[1][i] = pack(x.z * queries.scale, x.w * queries.scale);
     }
     UNROLL for (int half = 0; half < 2; ++half) {
-      const int q = first + 16 * (warp % 4) + 8 * half + down;
-      if (q < queries.length)
+      const int q = queries.order.token_at(first + 16 * (warp % 4) + 8 * half + down);
+      if (queries.order.is_query(q))
         grad_query.at(b, h, q)[column] = {pairs[half][0], pairs[half][1], pairs[half][2], pairs[half][3]};
     }
   }

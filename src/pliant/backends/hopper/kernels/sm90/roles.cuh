@@ -19,9 +19,10 @@ struct StepQueue {
   }
 };
 
-// The host checks that a kernel starts with the whole register file, for the roles to divide.
-constexpr int PRODUCER_REGISTERS = WARPS == 8 ? 24 : 32, CONSUMER_REGISTERS = WARPS == 8 ? 240 : 160;
-static_assert(4 * PRODUCER_REGISTERS + WARPS * CONSUMER_REGISTERS <= 2048 / (4 + WARPS) / 8 * 8 * (4 + WARPS));
+// The host checks that a block starts with its whole share of the register file, for the roles to divide.
+constexpr int THREADS = 128 * (1 + GROUPS), ROLE_REGISTERS = 65536 / (BLOCKS * THREADS) / 8 * 8 * (1 + GROUPS);
+constexpr int CONSUMER_REGISTERS = (ROLE_REGISTERS - 24) / GROUPS / 8 * 8;
+constexpr int PRODUCER_REGISTERS = ROLE_REGISTERS - GROUPS * CONSUMER_REGISTERS;
 
 template <class Shared> DEVICE Shared& dynamic_shared() {
   extern __shared__ __align__(1024) char memory[];
@@ -49,17 +50,17 @@ DEVICE void take_roles(StepQueue& queue, const Schedule& schedule, const Masking
 }
 
 // The consumer groups alternate at the tensor cores, so that one's arithmetic runs beside another's products.
-template <int GROUPS> struct PingPong {
-  static constexpr int FIRST_BARRIER = 1, END_BARRIER = FIRST_BARRIER + GROUPS;  // barrier 0 is the whole block's
+template <int PLAYERS = GROUPS> struct PingPong {
+  static constexpr int FIRST_BARRIER = 1, END_BARRIER = FIRST_BARRIER + PLAYERS;  // barrier 0 is the whole block's
   const int group;
 
   DEVICE PingPong(int group) : group(group) {
-    if (group == GROUPS - 1) pass();
+    if (group == PLAYERS - 1) pass();
   }
   DEVICE void await() const {
-    if (GROUPS > 1) named_sync(FIRST_BARRIER + group, 256);
+    if (PLAYERS > 1) named_sync(FIRST_BARRIER + group, 256);
   }
   DEVICE void pass() const {
-    if (GROUPS > 1) named_arrive(FIRST_BARRIER + (group + 1) % GROUPS, 256);
+    if (PLAYERS > 1) named_arrive(FIRST_BARRIER + (group + 1) % PLAYERS, 256);
   }
 };

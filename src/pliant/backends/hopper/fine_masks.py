@@ -1,0 +1,86 @@
+"""Chooses what suits a mask that is finer than the usual tiles: smaller ones, and perhaps another order of tokens."""
+
+import math
+
+from ...compiler.ir.graph import Axis, walk
+from ...compiler.passes.bias_matrix import bias_matrix_of
+from ...compiler.passes.positions import position_part
+from ...sparsity.tile_counts import USUAL_TILE, TileCount
+from ...sparsity.tile_map import Pair
+from ...sparsity.token_order import PATCH
+from .. import retiling
+from ..spec import Spec
+from .config import BackwardConfig, ForwardConfig, Operands, QueryConfig
+from .mask_bits import MIN_SHARERS
+from .short_rows import sharers
+
+_SMALL, _TALL, _WIDE = (64, 64), (128, 64), (64, 128)
+# The time of a score in each tile, by the widest head size that it holds for.
+_Costs = dict[int, dict[Pair, float]]
+_FORWARD_COSTS: _Costs = {
+    64: {USUAL_TILE: 1, _SMALL: 1.15},
+    128: {USUAL_TILE: 1, _TALL: 1.1, _SMALL: 1.35},
+    256: {_TALL: 1},
+}
+_BACKWARD_COSTS: _Costs = {64: {USUAL_TILE: 1, _SMALL: 1.15}, 128: {_WIDE: 1}, 256: {_SMALL: 1}}
+_ORDER_COST = 1.1  # so that an order is taken only if it clearly wins
+
+
+def cheapest_count(spec: Spec) -> TileCount | None:
+    """Returns the tiles and the order in which the pass should be quickest, if its mask has been counted."""
+    width = max(spec.query.shape[3], spec.value.shape[3])
+    by_width = _FORWARD_COSTS if spec.upstream is None else _BACKWARD_COSTS
+    costs = next(costs for widest, costs in by_width.items() if width <= widest)
+    counts = [x for x in retiling.counts_for(spec) if x.tile in costs and (x.order is None or _may_reorder(spec))]
+    return min(counts, key=lambda x: x.live * costs[x.tile] * (_ORDER_COST if x.order else 1), default=None)
+
+
+def _may_reorder(spec: Spec) -> bool:
+    """Dropout's draws, and the tiles of a bias, come in runs of positions. And without mask bits an order is slow."""
+    program, (batch, heads, *_) = spec.program, spec.extents
+    has_table = any(node.op == "load" and Axis.DIAGONAL in node.reads for node in walk(program.score))
+    is_shared = batch * heads >= MIN_SHARERS * math.prod(spec.mask_slices or ())
+    return is_shared and not (spec.has_dropout or has_table or bias_matrix_of(program) is not None)
+
+
+def tile_of(spec: Spec) -> Pair | None:
+    """Returns the tiles that the mask asks for, if it asks for any."""
+    if spec.tile_counts:
+        return spec.tile_counts[0].tile
+    visible, sizes = spec.program.visible, spec.settings.block_size
+    if sizes is None or min(spec.extents[2:]) <= 128:
+        return None
+    # A mask that was created from such a mod would have a count if small tiles were to gain. Lists may hold anything.
+    is_known = spec.settings.unbuilt and visible.reads & Axis.POSITION and position_part(visible) is visible
+    tile = tuple(PATCH if size < 128 else 128 for size in sizes)
+    return None if is_known or tile == USUAL_TILE else (tile[0], tile[1])
+
+
+def forward_config(spec: Spec, operands: Operands, usual: ForwardConfig) -> ForwardConfig | None:
+    tile, width = tile_of(spec), max(operands.qk_width, operands.v_width)
+    if tile is None:
+        return None
+    queries, keys = tile[0], tile[1] if operands.v_width <= 128 else 64
+    config = ForwardConfig(queries, keys, True, usual.max_hoisted, query_stages=2 if width <= 128 else 1)
+    if queries == 128:
+        return config
+    if sharers(spec) % 2 == 0 and Axis.HEAD not in spec.program.visible.reads:
+        return config._replace(tile_heads=2)
+    return config._replace(blocks=2)
+
+
+def backward_config(spec: Spec, operands: Operands, usual: BackwardConfig) -> BackwardConfig | None:
+    tile, width = tile_of(spec), max(operands.qk_width, operands.v_width)
+    if tile is None or width > 128:
+        return None if tile is None else usual
+    if tile[1] == 128:
+        return usual._replace(tile_queries=tile[0] if width <= 64 else 64)
+    if width <= 64 or not operands.sums_queries:
+        return BackwardConfig(64, 64, usual.max_hoisted, blocks=2)
+    return BackwardConfig(64, 64, max_hoisted=0, stages=3)
+
+
+def query_config(spec: Spec, operands: Operands, usual: QueryConfig) -> QueryConfig | None:
+    if tile_of(spec) != _SMALL or max(operands.qk_width, operands.v_width) > 128:
+        return None
+    return QueryConfig(64, usual.max_hoisted, tile_queries=64, blocks=2)

@@ -1,0 +1,36 @@
+"""The part of a mask that positions alone decide, and mods that are given their positions in another order."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from ..ir.graph import DIAGONAL, KEY, PROVEN, QUERY, TRUE, Axis, Node, apply, cast, substitute, walk
+from .simplify import simplified
+
+
+@functools.lru_cache(maxsize=1024)
+def position_part(visible: Node) -> Node:
+    """Returns a mask that shows all that `visible` does, and reads nothing but positions and numbers."""
+    parts: dict[Node, Node | None] = {}  # None for a node that reads anything else
+    for node in walk(visible):
+        args = [parts[arg] for arg in node.args]
+        if node.op in ("and", "or") and node.dtype == torch.bool and args != list(node.args):
+            parts[node] = simplified(node.with_args(TRUE if arg is None else arg for arg in args))
+        else:
+            is_plain = node.op not in ("load", "size", "stride") and not node.reads & (Axis.BATCH | Axis.HEAD)
+            parts[node] = node if is_plain and args == list(node.args) else None
+    part = parts[visible]
+    return TRUE if part is None else part
+
+
+def in_order(roots: Sequence[Node], slot: int) -> tuple[Node, tuple[Node, ...]]:
+    """Rewrites `roots` for kernels whose `q` and `kv` index a table of tokens, which is the capture in `slot`.
+
+    A negative entry is a gap. Returns whether both tokens exist, and the new roots.
+    """
+    entries = [Node("load", torch.int32, (cast(x, torch.int32),), (slot, torch.int32)) for x in (QUERY, KEY)]
+    query, key = (apply("maximum", entry, 0) for entry in entries)
+    tokens = {QUERY: query, KEY: key, DIAGONAL: Node("sub", torch.int32, (query, key), PROVEN)}
+    exist = (entries[0] >= 0) & (entries[1] >= 0)
+    return exist, substitute(roots, {position: cast(token, torch.int64) for position, token in tokens.items()})
