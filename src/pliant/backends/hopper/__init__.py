@@ -9,7 +9,8 @@ from ..spec import Choose, Listing, Plan, Spec
 from .backward import Backward, compile_ahead
 from .config import MAX_MOD_SIZE, MAX_WIDTH, HeadsConfig, ResidentBiasConfig, heads_of, size_of
 from .fine_masks import cheapest_count
-from .forward import Forward
+from .forward import Forward, forward_launch
+from .quantized import QuantizingLaunch, why_not
 from .search import backward_search, forward_search
 
 NAME = "hopper"
@@ -35,7 +36,17 @@ def plan(spec: Spec, choose: Choose) -> Plan:
     if spec.upstream is None and spec.trained is not None:
         compile_ahead(_retiled(spec._replace(upstream=(spec.out, spec.out))))
     inner = _retiled(spec)
-    return retiling.around((Forward if spec.upstream is None else Backward)(inner, choose), spec, inner)
+    return retiling.around((_forward if spec.upstream is None else Backward)(inner, choose), spec, inner)
+
+
+def _forward(spec: Spec, choose: Choose) -> Plan:
+    if _quantizes(spec):
+        return Forward(spec, QuantizingLaunch(spec, choose))
+    return Forward(spec, forward_launch(spec, choose(forward_search(spec))))
+
+
+def _quantizes(spec: Spec) -> bool:
+    return getattr(spec.settings, "quantize", False) and spec.upstream is None and why_not(spec) is None
 
 
 def _retiled(spec: Spec) -> Spec:

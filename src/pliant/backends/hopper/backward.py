@@ -13,13 +13,12 @@ from ...sparsity.tile_map import ceil_div
 from .. import capture_sums, dropout, retiling
 from ..key_parts import KeyParts
 from ..spec import Choose, Gradients, Inputs, Spec, Upstream, address_of
-from ..tensor_spec import TensorSpec
 from . import short_rows
 from .config import BackwardConfig, Config, HeadsConfig
 from .launch import STORED_ROWS, Launch
 from .schedule import Schedule, query_schedule, schedule_for
 from .search import Loaded, Search, backward_search, query_search
-from .tensor_maps import order_members
+from .tensor_maps import order_members, rows_members
 
 _L2_SHARE = 0.35  # for a swizzle's queries, output gradients and sums
 _MIN_WAVES = 4  # of work items, below which heads that share keys are not taken together
@@ -55,7 +54,9 @@ class Backward:
         self.groups = batch * heads * groups_per_head
         self.after: Callable[..., None] | None = None
         fixed = within("queries", heads=heads, groups_per_head=groups_per_head) | order_members(spec)
-        fixed |= _rows("out", out) | _rows("grad_out", grad_out) | _rows("grad_query", self.grad_query)
+        fixed |= (
+            rows_members("out", out) | rows_members("grad_out", grad_out) | rows_members("grad_query", self.grad_query)
+        )
         if isinstance(main.config, HeadsConfig):
             schedule = short_rows.head_schedule(spec, main.config)
             self.sums_bytes = short_rows.own_sums_bytes(spec, schedule)
@@ -146,9 +147,3 @@ def _key_schedule(spec: Spec, config: Config, row_bytes: int) -> Schedule:
     most = min(sharers, batch * heads * outer_tiles // (_MIN_WAVES * card.multiprocessors))
     together = next(count for count in range(max(most, 1), 0, -1) if sharers % count == 0)
     return schedule_for(spec, together, outer_tiles, int(_L2_SHARE * card.l2_bytes) // (q_len * row_bytes * together))
-
-
-def _rows(name: str, x: TensorSpec) -> dict[str, int]:
-    """Returns the members of statistics.cuh's `Rows`, less the address."""
-    batch, head, row, _ = x.steps
-    return within(name, batch_stride=batch // 8, head_stride=head // 8, row_stride=row // 8, width=x.shape[3] // 8)

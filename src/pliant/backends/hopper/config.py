@@ -13,6 +13,7 @@ from ...compiler.passes.hoist import hoist
 from ...sparsity.tile_map import ceil_div
 
 MAX_WIDTH = 256
+QUANTIZED_VALUES = 128  # the widest that the 8-bit kernel takes
 MAX_MOD_SIZE = 128  # by `size_of`; three times as much takes minutes to compile
 MAX_SHARED_BYTES = 227 * 1024
 _ROW_BYTES = 128  # of 64 columns of a tile
@@ -68,6 +69,22 @@ class ResidentBiasConfig(NamedTuple):
     def shared_bytes(self, operands: Operands) -> int:
         all_slots = operands._replace(bias_itemsize=self.bias_slots * operands.bias_itemsize)
         return ForwardConfig(*self[:-1]).shared_bytes(all_slots)
+
+
+class QuantizedConfig(NamedTuple):
+    """The forward kernel in 8 bits, which keeps each tile of values transposed too."""
+
+    max_hoisted: int
+    stages: int
+    query_stages: int
+    tile_queries: int = 128
+    tile_keys: int = 128
+    overlaps_values: bool = True
+
+    def shared_bytes(self, operands: Operands) -> int:
+        qk = ceil_div(operands.qk_width, 128)
+        rows = (self.query_stages * qk + 1) * 128 + self.stages * (128 * (qk + 1) + operands.v_width + 8)
+        return _with_the_rest(self, operands, rows, 8 * self.max_hoisted * _hoisted_length(128) + 32)
 
 
 class BackwardConfig(NamedTuple):
@@ -132,7 +149,7 @@ class QueryConfig(NamedTuple):
         return _with_the_rest(self, operands, rows, 8 * self.max_hoisted * _hoisted_length(self.tile_keys))
 
 
-Config = ForwardConfig | ResidentBiasConfig | BackwardConfig | HeadsConfig | QueryConfig
+Config = ForwardConfig | ResidentBiasConfig | QuantizedConfig | BackwardConfig | HeadsConfig | QueryConfig
 
 
 def heads_of(config: Config) -> int:
@@ -192,6 +209,11 @@ def forward_configs(operands: Operands, program: Program) -> list[ForwardConfig]
     # Exponentials take as long as products here. A third warpgroup hides them, but leaves no registers for loads.
     tall = ForwardConfig(192, 128, False, hoisted)
     return [*usual, tall] if any(map(loads_by_position, (logit, program.visible))) else [tall, *usual]
+
+
+def quantized_configs(operands: Operands, program: Program) -> list[QuantizedConfig]:
+    hoisted = forward_configs(operands, program)[0].max_hoisted
+    return [QuantizedConfig(hoisted, *stages) for stages in ((3, 2), (2, 2), (2, 1))]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,25 +1,39 @@
 """The plan of a forward pass."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from ...runtime import cuda
-from ..spec import Choose, Inputs, Outputs, Spec
+from ...runtime.structs import within
+from ..spec import Inputs, Outputs, Spec
+from ..tensor_spec import TensorSpec
 from .launch import STORED_ROWS, Launch
 from .schedule import query_schedule
-from .search import forward_search
+from .search import Loaded
+
+UNSCALED = within("scales", queries=0, keys=0, query_tiles=0, key_tiles=0)
+
+
+def forward_launch(
+    spec: Spec, loaded: Loaded, own: dict[str, Any] = UNSCALED, out: TensorSpec | None = None, **boxes: Any
+) -> Launch:
+    fixed = own | within("args", heads=spec.query.shape[1], zero=0)
+    return Launch(
+        spec, loaded, query_schedule(spec, loaded.config), {"out": (out or spec.out, STORED_ROWS), **boxes}, fixed
+    )
 
 
 class Forward:
-    def __init__(self, spec: Spec, choose: Choose) -> None:
+    def __init__(self, spec: Spec, launch: Callable[[cuda.Stream, Inputs, dict[str, Any]], None]) -> None:
         self.device, self.out, self.rows = spec.device, spec.out, spec.query.shape[:3]
         self.keeps_lse, self.wants_max = spec.keeps_lse, spec.settings.wants_max
-        loaded = choose(forward_search(spec))
-        schedule, fixed = query_schedule(spec, loaded.config), {"args.heads": self.rows[1], "args.zero": 0}
-        self.launch = Launch(spec, loaded, schedule, {"out": (self.out, STORED_ROWS)}, fixed)
+        self.dtype, self.launch = spec.dtype, launch
 
     def __call__(self, inputs: Inputs) -> Outputs:
         query = inputs.query
-        out = self.out.empty(query)
+        out = query.new_empty_strided(self.out.shape, self.out.strides, dtype=self.dtype)
         lse = query.new_empty(self.rows, dtype=torch.float32) if self.keeps_lse else None
         max_scores = query.new_empty(self.rows, dtype=torch.float32) if self.wants_max else None
         values = {

@@ -26,7 +26,7 @@ class Launch:
     """A kernel with all the arguments that a spec fixes.
 
     Args:
-        boxes: of each tensor besides the query, the key and the value.
+        boxes: of each tensor besides the query, the key and the value, or in their place.
         own: the fixed arguments that this kernel alone has.
     """
 
@@ -39,6 +39,7 @@ class Launch:
             **self.maps.fixed,
             **order_members(spec),
             **within("schedule", **schedule._asdict()),
+            **({} if "schedule.takes" in own else within("schedule", falls_back=0, takes=0)),
             **within("args", heads_per_kv_head=spec.group, kv_batch_step=spec.key.shape[0] > 1),
             **({} if spec.has_dropout else within("dropout", seeds=0, keep_below=0, gain=1)),
             **({} if self.has_captures else {"masking.captures": b""}),

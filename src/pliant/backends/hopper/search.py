@@ -30,6 +30,7 @@ class Template(NamedTuple):
 
 
 FORWARD = Template("forward", configs.forward_configs, sources.forward_source)
+QUANTIZED = Template("forward", configs.quantized_configs, sources.quantized_source)
 BACKWARD = Template("backward", configs.backward_configs, sources.backward_source)
 QUERY_GRADIENTS = Template("query_gradients", configs.query_configs, sources.query_source)
 
@@ -76,7 +77,7 @@ class Search(NamedTuple):
         if self.preferred is not None:
             yield *usual, as_stored(repr(self.preferred))
         yield usual
-        if operands.sums_queries and not operands.drops:
+        if operands.sums_queries and not operands.drops and template is not QUANTIZED:
             operands = operands._replace(bias_itemsize=0)
             source = template.source(program, operands, template.configs(operands, program)[0], extra)
             yield card, repr(lengths), repr(as_first_released(source, program))
@@ -86,6 +87,13 @@ def forward_search(spec: Spec) -> Search:
     search = _search(FORWARD, spec, spec.settings.wants_max, sums_queries=True)
     fine = fine_masks.forward_config(spec, search.operands, search.usual()[0])
     return search._replace(preferred=fine or short_rows.forward_config(_hoisting(spec), search.operands))
+
+
+def quantized_search(spec: Spec, is_int8: bool = True) -> Search:
+    """`is_int8` says that the kernel is given copies, and not inputs that came as float8."""
+    parts = -(-spec.value.shape[3] // configs.QUANTIZED_VALUES)
+    search = _search(QUANTIZED, spec, (spec.settings.wants_max, is_int8, parts), sums_queries=True)
+    return search._replace(operands=search.operands._replace(v_width=search.operands.v_width // parts))
 
 
 def backward_search(spec: Spec) -> Search:

@@ -1,6 +1,6 @@
 """Writes the three generated headers that the kernels include: `config.h`, `wgmma.h` and `mods.h`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -23,6 +23,7 @@ from ...compiler.render.offsets import dense_offset, element_offset
 from ...runtime.files import read_files
 from ...runtime.nvrtc import Source
 from ..capture_sums import FIXED_POINT
+from . import wgmma
 from .config import Config, HeadsConfig, Operands, QueryConfig, loads_by_position, warps_of
 from .mask_bits import uses_mask_bits
 
@@ -44,7 +45,20 @@ def forward_source(program: Program, operands: Operands, config: Config, tracks_
     constants = {**mods.constants, "keys_are_rows": False, "tracks_max": tracks_max}
     generated = {
         "config.h": _config_header(operands, config, constants),
-        "wgmma.h": _wgmma_header(operands.dtype, [config.tile_keys], [operands.v_width]),
+        "wgmma.h": wgmma.header(wgmma.ELEMENTS[operands.dtype], [config.tile_keys], [operands.v_width]),
+        "mods.h": mods.header,
+    }
+    return _source("forward.cu", generated)
+
+
+def quantized_source(program: Program, operands: Operands, config: Config, extra: tuple[bool, bool, int]) -> Source:
+    mods = _Mods(program, operands, _GRAD, Axis.KEY, config)
+    constants = dict(zip(("tracks_max", "is_int8", "value_parts"), extra, strict=True), keys_are_rows=False)
+    constants |= mods.constants | {"is_plain_score": exponent_of(program, operands.positive_scale).logit.op == "input"}
+    generated = {
+        "config.h": _config_header(operands, config, constants) + "#define EIGHT_BITS\n",
+        "wgmma.h": wgmma.header("s8" if constants["is_int8"] else "e4m3", [config.tile_keys], [])
+        + wgmma.header("e4m3", [], [operands.v_width + 8]),
         "mods.h": mods.header,
     }
     return _source("forward.cu", generated)
@@ -68,8 +82,8 @@ def backward_source(program: Program, operands: Operands, config: Config, traine
     rendered = [_scatter(i, scatter, trained.index(scatter.slot), program) for i, scatter in enumerate(scatters)]
     generated = {
         "config.h": _config_header(operands, config, constants),
-        "wgmma.h": _wgmma_header(
-            operands.dtype, [32, 64, 128, config.tile_queries], [operands.qk_width, operands.v_width]
+        "wgmma.h": wgmma.header(
+            wgmma.ELEMENTS[operands.dtype], [32, 64, 128, config.tile_queries], [operands.qk_width, operands.v_width]
         ),
         "mods.h": "\n".join([mods.header, *rendered]),
     }
@@ -81,7 +95,7 @@ def query_source(program: Program, operands: Operands, config: QueryConfig, _: N
     mods = _Mods(program, operands, slope, Axis.KEY, config)
     generated = {
         "config.h": _config_header(operands, config, {**mods.constants, "keys_are_rows": False}),
-        "wgmma.h": _wgmma_header(operands.dtype, [config.tile_keys], [operands.qk_width]),
+        "wgmma.h": wgmma.header(wgmma.ELEMENTS[operands.dtype], [config.tile_keys], [operands.qk_width]),
         "mods.h": mods.header,
     }
     return _source("query_gradients.cu", generated)
@@ -187,43 +201,3 @@ def _scatter(i: int, scatter: Scatter, target: int, program: Program) -> str:
         + render_function("scatter_offset", arguments, offset, program.layouts)
         + render_function("scatter_amount", f"{arguments}, float grad", scatter.amount, program.layouts)
     )
-
-
-def _wgmma_header(dtype: torch.dtype, from_shared: Iterable[int], from_registers: Iterable[int]) -> str:
-    """Returns a wrapper of `wgmma` for each width.
-
-    PTX names each register of an accumulator, so every width needs a wrapper of its own.
-    """
-    element = "bf16" if dtype == torch.bfloat16 else "f16"
-    wrappers = [_mma_shared(width, element) for width in sorted(set(from_shared))]
-    return "".join(wrappers + [_mma_registers(width, element) for width in sorted(set(from_registers))])
-
-
-def _accumulator(width: int, element: str) -> tuple[str, str]:
-    """Returns the instruction as far as its accumulator, and the constraints that bind that."""
-    registers = range(width // 2)
-    names = ", ".join(f"%{i}" for i in registers)
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element} {{{names}}}"
-    return instruction, ", ".join(f'"+f"(d[{i}])' for i in registers)
-
-
-def _mma_shared(width: int, element: str) -> str:
-    (instruction, outputs), n = _accumulator(width, element), width // 2
-    return f"""
-template <int TRANSPOSE_A, int TRANSPOSE_B> DEVICE void mma_shared(float (&d)[{n}], u64 a, u64 b, int adds) {{
-  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{n + 2}, 0;"
-               "{instruction}, %{n}, %{n + 1}, p, 1, 1, %{n + 3}, %{n + 4};}}"
-               : {outputs} : "l"(a), "l"(b), "r"(adds), "n"(TRANSPOSE_A), "n"(TRANSPOSE_B));
-}}
-"""
-
-
-def _mma_registers(width: int, element: str) -> str:
-    (instruction, outputs), n = _accumulator(width, element), width // 2
-    return f"""
-DEVICE void mma_registers(float (&d)[{n}], const u32* a, u64 b, int adds) {{
-  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{n + 5}, 0;"
-               "{instruction}, {{%{n}, %{n + 1}, %{n + 2}, %{n + 3}}}, %{n + 4}, p, 1, 1, 1;}}"
-               : {outputs} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds));
-}}
-"""

@@ -1,4 +1,4 @@
-"""The arguments through which the TMA reaches a kernel's tensors: the host's side of tensor_map.cuh and order.cuh."""
+"""The arguments through which a kernel reaches its tensors: the host's side of tensor_map.cuh and order.cuh."""
 
 from typing import Any
 
@@ -19,6 +19,12 @@ def order_members(spec: Spec) -> dict[str, Any]:
     if order is None:
         return within("order", tokens=0, q_len=q_len, grid_start=0, grid_end=0, columns=1)
     return within("order", q_len=q_len, grid_start=order.grid.start, grid_end=order.end, columns=order.grid.columns)
+
+
+def rows_members(name: str, x: TensorSpec) -> dict[str, int]:
+    """Returns the members of rows.cuh's `Rows`, less the address."""
+    batch, head, row, _ = x.steps
+    return within(name, batch_stride=batch // 8, head_stride=head // 8, row_stride=row // 8, width=x.shape[3] // 8)
 
 
 class TensorMaps:

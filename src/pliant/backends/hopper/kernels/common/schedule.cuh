@@ -9,7 +9,13 @@ struct Schedule {
   u32* ticket;  // zero before a launch, and again after it
   u32 items, groups, groups_per_batch, swizzle, last_swizzle, heads_per_group;
   u32 splits, split_tiles;  // of a head's queries, in head_schedule.cuh
+  // Or null. If two forward kernels share a call, each `takes` the heads whose word here, [batch][head], is that.
+  const int* falls_back;
+  int takes;
 
+  DEVICE bool leaves_out(int b, int h) const {
+    return !KEYS_ARE_ROWS && falls_back && falls_back[b * groups_per_batch * heads_per_group + h] != takes;
+  }
   // Every item draws one ticket, so the last draw wraps the counter.
   DEVICE u32 next_item() const { return gridDim.x + atomicInc(ticket, items - 1); }
   // A block that keeps a bias in shared memory draws no tickets. It takes one run of items, from here.
@@ -118,6 +124,7 @@ DEVICE void run_scheduler(Queue& queue, const Schedule& schedule, const TileList
   const u32 end = BIAS_SLOTS ? schedule.run_start(blockIdx.x + 1) : schedule.items;
   NO_UNROLL for (u32 item = first; item < end; item = BIAS_SLOTS ? item + 1 : schedule.next_item()) {
     const Work work(schedule, lists.outer_tiles, item);
+    if (schedule.leaves_out(work.b, work.first_head)) continue;
     const int slice = blocks.slice(work.b, work.first_head);
     const OuterTile outer = Walk::outer_at(lists, slice, work.rank);
     Walk walk(lists, slice, outer);

@@ -12,10 +12,11 @@ constexpr float BIAS = BFLOAT16 ? 40 : 0, UNBIAS = BFLOAT16 ? 1ull << 40 : 1, LI
 constexpr float DOMINANCE = 8;
 // Beyond this exponent, one fused multiply-add would leave too much of the reference uncancelled.
 constexpr float FINE_EXPONENT = 4096;
+constexpr float LOWEST = -3.4028234e38f;
 
 struct Softmax {
   // A logit that the row has met. It starts finite, so that a hidden one still weighs 0.
-  float reference[2] = {-3.4028234e38f, -3.4028234e38f};
+  float reference[2] = {LOWEST, LOWEST};
   float total[2] = {};  // the thread's part
   // A reference's weight is exact in 16 bits, and a later peak's is not. This is what rounding has added to such peaks.
   // The output is divided by a total that has it too, or a row that copies one value would miss that value.
@@ -70,7 +71,7 @@ struct Softmax {
     lse = fmaxf(lse, sink) + fast::log(1 + fast::exp(-gap));
   }
 
- private:
+ protected:
   DEVICE bool is_large(int half, float sum) const { return sum > fminf(DOMINANCE * total[half], LIMIT); }
 
   DEVICE float weight_of(int half, float logit, float factor, bool is_relative = false) const {

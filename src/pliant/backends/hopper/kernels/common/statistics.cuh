@@ -1,6 +1,7 @@
 // The two numbers that a backward pass needs for each query.
 #pragma once
 #include "order.cuh"
+#include "rows.cuh"
 
 // With dropout, its gain is folded in: the weights come out that much larger, and their gradients that much smaller.
 struct alignas(16) Statistics {
@@ -27,12 +28,4 @@ struct Queries {
     const int q = in_head / GROUPS_PER_TILE * TILE_QUERIES + in_head % GROUPS_PER_TILE * Statistics::QUERIES;
     return {int(head / heads), int(head % heads), q};
   }
-};
-
-// [batch, heads, length, width] of 16-bit elements, in units of 8 elements.
-struct Rows {
-  uint4* data;
-  i64 batch_stride, head_stride, row_stride, width;
-
-  DEVICE uint4* at(int b, int h, int row) const { return data + b * batch_stride + h * head_stride + row * row_stride; }
 };

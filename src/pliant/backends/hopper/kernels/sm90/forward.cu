@@ -6,12 +6,21 @@
 #include "dropout.cuh"
 #include "no_softmax.cuh"
 #include "roles.cuh"
-#include "softmax.cuh"
 #include "staged.cuh"
+#ifdef EIGHT_BITS
+#include "eight_bits.cuh"
+#else
+#include "sixteen_bits.cuh"
+#endif
 
-template <bool IS_SOFTMAX> struct Choice { using Normaliser = Softmax; };
-template <> struct Choice<false> { using Normaliser = NoSoftmax; };
-using Normaliser = Choice<SOFTMAX>::Normaliser;
+constexpr int QK_COLUMNS = QK_WIDTH / PER_COLUMN, WEIGHT_WORDS = SCORES / 2 / PER_COLUMN;
+
+// What one step of an int8 or e4m3 copy stands for, if there are such copies.
+struct Scales {
+  const float2* queries;  // [batch][head][place]: the step, and the offset of the query's scores
+  const float2* keys;     // [batch of keys][head of keys][tile]: the steps of the keys and of the values
+  int query_tiles, key_tiles;
+};
 
 struct Arguments {
   Schedule schedule;
@@ -20,6 +29,7 @@ struct Arguments {
   float* max_scores;
   const float* sinks;  // or null
   Dropout dropout;
+  Scales scales;
   int heads, heads_per_kv_head, kv_batch_step;
   float scale;
   u32 zero;
@@ -28,16 +38,16 @@ struct Arguments {
 struct Maps { TensorMap query, key, value, out; };
 
 struct Shared {
-  Tile<ROWS, QK_WIDTH> query[QUERY_STAGES];
-  Tile<TILE_KEYS, QK_WIDTH> key[STAGES];
-  Tile<TILE_KEYS, V_WIDTH> value[STAGES];
+  Tile<ROWS, QK_COLUMNS> query[QUERY_STAGES];
+  Tile<TILE_KEYS, QK_COLUMNS> key[STAGES];
+  ValueTiles value;
   Tile<16, 64> staging[WARPS];
   Staged staged;
   Step steps[STAGES], following[HAS_BIAS_TILE ? STAGES : 1];
   StepQueue queue;
   Channel<QUERY_STAGES> queries;
-  Channel<STAGES> keys;    // message n is tile n's step and keys
-  Channel<STAGES> values;  // message n is tile n - 1's values, since that is when they are needed
+  Channel<STAGES> keys;  // message n is tile n's step and keys
+  ValueChannels values;  // message n is tile n - 1's values, since that is when they are needed
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -59,8 +69,9 @@ DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args) 
       if (HAS_BIAS_TILE) shared.following[stage] = following;
       if (!step.is(Step::DONE)) load_tile(shared.key[stage], maps.key, args.order, keys, done);
     });
-    shared.values.send(n, n ? shared.value->BYTES : 0, [&](u32 stage, Barrier& done) {
-      if (n) load_tile(shared.value[stage], maps.value, args.order, previous_keys, done);
+    shared.values.loaded.send(n, n ? shared.value.loaded->BYTES : 0, [&](u32 stage, Barrier& done) {
+      shared.values.note(stage, step.is(Step::DONE));
+      if (n) load_tile(shared.value.loaded[stage], maps.value, args.order, previous_keys, done);
     });
     if (step.is(Step::DONE)) return;
   }
@@ -74,13 +85,12 @@ class Consumer {
   const int warp;
   const PingPong<> ping_pong;
   u32 n = 0, count = ~0u;  // of tiles and of items
-  Step item;               // the first step of the item that `out` belongs to
+  Step item;               // the first step of the item that `sums` belong to
   bool out_is_stale = true;
   ResidentBias resident_bias;
   Normaliser softmax;
   float scores[SCORES];
-  float out[V_WIDTH / 2] = {};  // were it undefined, CUDA 12's ptxas would serialise every product
-  u32 weights[SCORES / 2] = {};
+  WeightedSums sums;
 
  public:
   DEVICE Consumer(Shared& shared, const Maps& maps, const Arguments& args, const Masking& masking, int warp)
@@ -90,8 +100,8 @@ class Consumer {
     if (HAS_BIAS_TILE) start_bias_tile(receive_step());
     for (Step step = receive_step(); !step.is(Step::DONE); ++n, step = receive_step()) take(step);
     start_values();
-    finish_values();
-    write_rows(softmax);
+    finish_values(softmax);
+    if (n) write_rows(sums.completed(softmax));
     shared.staged.finish_fill(warp);
     reclaim_staging();
   }
@@ -116,25 +126,26 @@ class Consumer {
     if (!OVERLAPS_VALUES) retire_values(step, finished);  // then the old and the new weights can share registers
 
     if (step.is(Step::FIRST)) softmax = {};
+    restore_scores(softmax, step);
     modify_scores(step, visibility);
     if (HAS_BIAS_TILE) pin(scores), start_bias_tile(following);
-    u32 new_weights[SCORES / 2];
+    u32 new_weights[WEIGHT_WORDS];
     float shrink[2];
     const bool moved = softmax.weigh(new_weights, scores, factor, kept, must_move, shrink);
     if (OVERLAPS_VALUES) retire_values(step, finished);
     // ptxas would merge a plain copy into registers that a product is still reading, and then serialise all products.
-    UNROLL for (int i = 0; i < SCORES / 2; ++i) weights[i] = new_weights[i] ^ (OVERLAPS_VALUES ? args.zero : 0);
+    UNROLL for (int i = 0; i < WEIGHT_WORDS; ++i) sums.weights[i] = new_weights[i] ^ (OVERLAPS_VALUES ? args.zero : 0);
     if (moved && !out_is_stale) {
-      UNROLL for (int i = 0; i < V_WIDTH / 2; ++i) out[i] *= shrink[half_of(i)];
+      UNROLL for (int i = 0; i < sizeof(sums.out) / sizeof(float); ++i) sums.out[i] *= shrink[half_of(i)];
     }
   }
 
   // Awaits the previous tile's values. If `step` opens a new item, that completes the old one, whose softmax is given.
   DEVICE void retire_values(Step step, const Normaliser& rows) {
-    finish_values();
+    finish_values(rows);
     out_is_stale = step.is(Step::FIRST);
     if (!out_is_stale) return;
-    if (n) write_rows(rows);
+    if (n) write_rows(sums.completed(rows)), sums.clear();
     item = step;
   }
 
@@ -149,8 +160,8 @@ class Consumer {
   }
 
   DEVICE void start_scores() {
-    start_dot_rows<QK_WIDTH>(scores, Operand(shared.query[count % QUERY_STAGES], 64 * ping_pong.group),
-                             Operand(shared.key[n % STAGES]));
+    start_dot_rows<QK_COLUMNS>(scores, Operand(shared.query[count % QUERY_STAGES], 64 * ping_pong.group),
+                               Operand(shared.key[n % STAGES]));
   }
 
   DEVICE void finish_scores(Step step) {
@@ -160,13 +171,24 @@ class Consumer {
   }
 
   DEVICE void start_values() {
-    shared.values.receive(n);
-    start_weighted_sum(out, weights, Operand(shared.value[n % STAGES]), !out_is_stale);
+    shared.values.ready().receive(n);
+    sums.start(shared.value.ready(n % STAGES), out_is_stale);
   }
 
-  DEVICE void finish_values() {
-    mma_wait<0>(), pin(out), pin(weights);
-    shared.values.release(n);
+  DEVICE void finish_values(const Normaliser& rows) {
+    sums.await(rows);
+    shared.values.ready().release(n);
+  }
+
+  // A template, so that it is compiled for int8 alone.
+  template <class Rows> DEVICE void restore_scores(Rows& rows, Step step) {
+    if constexpr (IS_INT8) {
+      const Scales& scales = args.scales;
+      const u32 head = step.b * args.heads + step.h;
+      const u32 kv_head = (step.b * args.kv_batch_step * args.heads + step.h) / u32(args.heads_per_kv_head);
+      const float2* of_queries = scales.queries + u64(head * scales.query_tiles) * 128 + (step.q + 16 * warp + lane() / 4);
+      rows.restore(scores, of_queries, __ldg(scales.keys + (kv_head * scales.key_tiles + step.kv() / TILE_KEYS)));
+    }
   }
 
   DEVICE void modify_scores(Step step, const Visibility& visibility) {
@@ -185,13 +207,13 @@ class Consumer {
       scores[i] = logit(masking.captures, AT(fragment.at<CLAMPED>(i)), scores[i], args.scale, staged.at(i).values);
   }
 
-  DEVICE void write_rows(const Normaliser& rows) {
+  template <class Rows> DEVICE void write_rows(const Rows& rows) {
     float inverse[2];
     UNROLL for (int half = 0; half < 2; ++half)
       inverse[half] = __fdividef(DROPS ? args.dropout.gain : 1, write_statistics(rows, half));
     u32 pairs[V_WIDTH / 4];
     UNROLL for (int i = 0; i < V_WIDTH / 4; ++i)
-      pairs[i] = pack(out[2 * i] * inverse[i % 2], out[2 * i + 1] * inverse[i % 2]);
+      pairs[i] = pack(sums.out[2 * i] * inverse[i % 2], sums.out[2 * i + 1] * inverse[i % 2]);
     // A row that saw nothing is zero, even beside values that are not finite.
     if (__any_sync(WHOLE_WARP, fmaxf(inverse[0], inverse[1]) == infinity())) {
       UNROLL for (int i = 0; i < V_WIDTH / 4; ++i) pairs[i] = inverse[i % 2] == infinity() ? 0 : pairs[i];
@@ -237,7 +259,9 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void forward(
     const __grid_constant__ Masking masking) {
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0)
-    shared.queue.channel.init(1), shared.queries.init(WARPS), shared.keys.init(WARPS), shared.values.init(WARPS);
+    shared.queue.channel.init(1), shared.queries.init(WARPS), shared.keys.init(WARPS), shared.values.init();
+  shared.value.init();
   take_roles(shared.queue, args.schedule, masking, [&] { run_loader(shared, maps, args); },
-             [&](int warp) { Consumer(shared, maps, args, masking, warp).run(); });
+             [&](int warp) { Consumer(shared, maps, args, masking, warp).run(); },
+             [&](int warp) { prepare_values(shared.value, shared.values, warp); });
 }

@@ -46,16 +46,17 @@ struct Barrier {
 template <int STAGES> struct Channel {
   Barrier filled[STAGES], emptied[STAGES];
 
-  DEVICE void init(int receivers) {
-    UNROLL for (int i = 0; i < STAGES; ++i) filled[i].init(1), emptied[i].init(receivers);
+  DEVICE void init(int receivers, int senders = 1) {
+    UNROLL for (int i = 0; i < STAGES; ++i) filled[i].init(senders), emptied[i].init(receivers);
   }
   // Runs `fill(stage, barrier)`. The message arrives once `bytes` have been copied under that barrier.
   template <class Fill> DEVICE void send(u32 n, int bytes, Fill fill) {
     const u32 stage = n % STAGES;
-    emptied[stage].wait((n / STAGES & 1) ^ 1);
+    await_room(n);
     fill(stage, filled[stage]);
     filled[stage].arrive_expecting(bytes);
   }
+  DEVICE void await_room(u32 n) { emptied[n % STAGES].wait((n / STAGES & 1) ^ 1); }
   DEVICE void receive(u32 n) { filled[n % STAGES].wait(n / STAGES & 1); }
   DEVICE void release(u32 n) {
     __syncwarp();

@@ -29,10 +29,13 @@ template <class Shared> DEVICE Shared& dynamic_shared() {
   return *reinterpret_cast<Shared*>(memory);
 }
 
-// The first warpgroup has the scheduler and the loader, and gives its registers to the others, which consume. Thread 0
-// must have initialised the channels.
-template <class Load, class Consume>
-DEVICE void take_roles(StepQueue& queue, const Schedule& schedule, const Masking& masking, Load load, Consume consume) {
+struct Idle { DEVICE void operator()(int) const {} };
+
+// The first warpgroup has the scheduler, the loader and two warps that may assist. It gives its registers to the
+// others, which consume. Thread 0 must have initialised the channels.
+template <class Load, class Consume, class Assist = Idle>
+DEVICE void take_roles(StepQueue& queue, const Schedule& schedule, const Masking& masking, Load load, Consume consume,
+                       Assist assist = {}) {
   fence_async();
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32) - 4;
@@ -43,6 +46,7 @@ DEVICE void take_roles(StepQueue& queue, const Schedule& schedule, const Masking
       else run_scheduler(queue, schedule, masking.lists, masking.blocks);
     }
     if (warp == -3 && is_leader()) load();
+    if (warp >= -2) assist(warp + 2);
   } else {
     take_registers<CONSUMER_REGISTERS>();
     consume(warp);

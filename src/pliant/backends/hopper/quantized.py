@@ -1,0 +1,113 @@
+"""Launches the forward kernel in 8 bits: the host's side of eight_bits.cuh and quantize.cuh."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime import cuda
+from ...runtime.structs import within
+from ...sparsity.tile_counts import USUAL_TILE
+from ...sparsity.tile_map import ceil_div
+from .. import retiling
+from ..spec import Choose, Inputs, Spec
+from ..tensor_spec import ALIGNMENT, TensorSpec, contiguous
+from .config import QUANTIZED_VALUES
+from .fine_masks import tile_of
+from .forward import UNSCALED, forward_launch
+from .search import Loaded, forward_search, quantized_search
+from .tensor_maps import order_members, rows_members
+
+_THREADS = 256
+_BALANCE_FLOATS = 2 * 256
+_TILE = USUAL_TILE[0]
+_NAMES = "query", "key", "value"
+_LEAST_QUERIES, _LEAST_KEYS = 1024, 2048  # with fewer, making the copies takes longer than 8 bits save
+
+
+def why_not(spec: Spec) -> str | None:
+    """Returns why a forward pass stays in 16 bits, as a clause."""
+    qk_width, v_width = spec.query.shape[3], spec.value.shape[3]
+    if spec.has_dropout or not spec.settings.softmax:
+        return f"there is no 8-bit kernel for {'dropout' if spec.has_dropout else 'softmax=False'}"
+    if max(qk_width, v_width) <= 64:
+        return "at this head size the exponentials set the pace, and not the products"
+    if v_width > QUANTIZED_VALUES and v_width != 2 * QUANTIZED_VALUES:
+        return f"there is no 8-bit kernel for values of size {v_width}"
+    if spec.extents[2] < _LEAST_QUERIES or spec.extents[3] < _LEAST_KEYS:
+        return "the call is too short to gain"
+    return "the mask gains more by small tiles" if (tile_of(spec) or USUAL_TILE)[0] < _TILE else None
+
+
+class Float8Launch:
+    """Reads 8-bit tensors where they lie. To the TMA, two of their elements are one of 16 bits.
+
+    A kernel has registers for the sums of `QUANTIZED_VALUES` columns, so wider values take two launches.
+    """
+
+    def __init__(self, spec: Spec, loaded: Loaded, layouts: list[TensorSpec], own: dict[str, Any] = UNSCALED) -> None:
+        self.parts = ceil_div(spec.value.shape[3], QUANTIZED_VALUES)
+        query, key, value = map(_in_pairs, layouts)
+        boxes = {"query": (query, _TILE), "key": (key, _TILE), "value": (_part(value, self.parts), _TILE)}
+        self.launch = forward_launch(spec, loaded, own, _part(spec.out, self.parts), **boxes)
+
+    def __call__(self, stream: cuda.Stream, inputs: Inputs, values: dict[str, Any]) -> None:
+        for first in range(0, self.parts * QUANTIZED_VALUES, QUANTIZED_VALUES):
+            part = inputs._replace(value=inputs.value[..., first:]) if first else inputs
+            self.launch(stream, part, values | {"out.address": values["out.address"] + 2 * first})
+
+
+class QuantizingLaunch:
+    """Makes 8-bit copies first. The heads that those cannot hold are left to the 16-bit kernel."""
+
+    def __init__(self, spec: Spec, choose: Choose) -> None:
+        loaded, (batch, heads, q_len, kv_len) = choose(quantized_search(spec)), spec.extents
+        tiles = {"query_tiles": ceil_div(q_len, _TILE), "key_tiles": ceil_div(kv_len, _TILE)}
+        self.spec, self.copies = spec, [_copy_of(x) for x in (spec.query, spec.key, spec.value)]
+        self.narrow = Float8Launch(spec, loaded, self.copies, within("scales", **tiles) | {"schedule.takes": 0})
+        self.wide = forward_launch(spec, choose(forward_search(spec)), UNSCALED | {"schedule.takes": 1})
+
+        kv_slices = spec.key.shape[0] * spec.key.shape[1]
+        of_queries, of_keys = batch * heads * tiles["query_tiles"], kv_slices * tiles["key_tiles"]
+        self.floats = _BALANCE_FLOATS * kv_slices, 2 * _TILE * of_queries, 2 * of_keys, batch * heads
+        fixed, blocks = self._fixed(tiles), {"balance": kv_slices, "quantize": of_queries + 2 * of_keys}
+        self.kernels = [loaded.module.kernel(name, _THREADS).bound(count, fixed) for name, count in blocks.items()]
+
+    def _fixed(self, tiles: dict[str, int]) -> dict[str, Any]:
+        spec = self.spec
+        (batch, heads, *_), (kv_batch, kv_heads, kv_len, _) = spec.query.shape, spec.key.shape
+        fixed = within("z", batch=batch, heads=heads, kv_batch=kv_batch, kv_heads=kv_heads, kv_len=kv_len, **tiles)
+        for name, copy in zip(_NAMES, self.copies, strict=True):
+            fixed |= rows_members(name, getattr(spec, name)) | rows_members(f"{name}_copy", _in_pairs(copy))
+        return fixed | order_members(spec)
+
+    def __call__(self, stream: cuda.Stream, inputs: Inputs, values: dict[str, Any]) -> None:
+        query, key, value = copies = [inputs.query.new_empty(_padded(x), dtype=torch.uint8) for x in self.copies]
+        workspace = inputs.query.new_empty(sum(self.floats), dtype=torch.float32)
+        balances, queries, keys, falls_back = map(Tensor.data_ptr, workspace.split(self.floats))
+        found = within("z", balances=balances, query_scales=queries, key_scales=keys, falls_back=falls_back)
+        for name, given, copy in zip(_NAMES, inputs, copies, strict=False):
+            found |= {f"{name}.data": given.data_ptr(), f"{name}_copy.data": copy.data_ptr()}
+        if self.spec.order is not None:
+            found["order.tokens"] = retiling.tokens_of(inputs).data_ptr()
+        for kernel in self.kernels:
+            kernel(stream, found)
+        values |= {"scales.queries": queries, "scales.keys": keys, "schedule.falls_back": falls_back}
+        self.narrow(stream, inputs._replace(query=query, key=key, value=value), values)
+        self.wide(stream, inputs, values)
+
+
+def _padded(x: TensorSpec) -> tuple[int, ...]:
+    return *x.shape[:3], x.shape[3] + -x.shape[3] % ALIGNMENT
+
+
+def _copy_of(x: TensorSpec) -> TensorSpec:
+    return contiguous(*_padded(x))._replace(shape=x.shape)
+
+
+def _in_pairs(x: TensorSpec) -> TensorSpec:
+    return TensorSpec((*x.shape[:3], x.shape[3] // 2), (*[step // 2 for step in x.steps[:3]], 1))
+
+
+def _part(x: TensorSpec, parts: int) -> TensorSpec:
+    return x._replace(shape=(*x.shape[:3], x.shape[3] // parts))
