@@ -6,6 +6,7 @@ import threading
 import pytest
 import torch
 from oracle import assert_accurate, check, dense_attention
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import pliant
 
@@ -275,6 +276,25 @@ def test_autocast_and_narrow_keys(backend):
     assert torch.equal(cast, attend(q.bfloat16(), k.bfloat16(), v.bfloat16()))
     k, v = k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
     assert torch.equal(attend(q.bfloat16(), k, v), attend(q.bfloat16(), k.bfloat16(), v.bfloat16()))
+
+
+def test_float8_keys_in_every_kind_of_pass(usual_backend):
+    """Only a forward pass may read them as they are."""
+    q, k, v = usual_backend.inputs(1, 2, 3, 70, 16)
+    stored = k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
+
+    def results(k, v):
+        attend = lambda q: pliant.flex_attention(q, k, v)
+        leaves = [x.detach().requires_grad_() for x in (q, k)]
+        grads = torch.autograd.grad(pliant.flex_attention(*leaves, v), leaves, q)
+        exported = make_fx(attend)(q)
+        (late_grad,) = torch.autograd.grad(exported(leaves[0]), leaves[0], q)
+        others = torch.func.jvp(attend, (q,), (q,))[1], pliant.attention_weights(q, k, lse=q[..., 0])
+        return grads[0], grads[1].to(stored[0].dtype).float(), *others, late_grad
+
+    *got, late_grad = results(*stored)
+    torch.testing.assert_close(got, results(*(x.to(q.dtype) for x in stored))[:-1])
+    assert (late_grad - got[0]).abs().max() <= 4 * torch.finfo(q.dtype).eps * got[0].abs().max()
 
 
 def test_a_fresh_thread(backend):

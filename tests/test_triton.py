@@ -60,14 +60,15 @@ def launched(gpu, monkeypatch):
     return kernels
 
 
-def check_forward(backend, q, k, v, score_mod=None, mask_mod=None, block_size=128):
-    mask = mask_mod and pliant.create_block_mask(mask_mod, *q.shape[:3], k.shape[2], q.device, block_size)
+def check_forward(backend, q, k, v, score_mod=None, mask_mod=None, block_size=128, block_mask=None):
+    build = lambda: pliant.create_block_mask(mask_mod, *q.shape[:3], k.shape[2], q.device, block_size)
+    mask = mask_mod and build() if block_mask is None else block_mask
     request = pliant.AuxRequest(lse=True, max_scores=True)
     out, aux = pliant.flex_attention(
         q, k, v, score_mod, mask, enable_gqa=True, kernel_options=backend.options, return_aux=request
     )
     exact = dense_attention(q.double(), k.double(), v.double(), score_mod, mask_mod)
-    plain = dense_attention(q, k, v, score_mod, mask_mod)
+    plain = dense_attention(q, k.to(q.dtype), v.to(q.dtype), score_mod, mask_mod)
     for row in zip(("out", "lse", "max"), (out, *aux), exact, plain, strict=True):
         assert_accurate(*row, q.dtype)
 

@@ -21,6 +21,10 @@ def test_the_kernels_under_the_interpreter():
     run_interpreted("test_triton.py")
 
 
+def test_the_serving_kernels_under_the_interpreter():
+    run_interpreted("test_triton_serving.py")
+
+
 def test_the_element_wise_functions_under_the_interpreter():
     run_interpreted("-k", "interpreted", "test_functions.py")
 

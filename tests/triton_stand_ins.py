@@ -14,6 +14,7 @@ from triton.language.extra import libdevice
 
 from pliant.backends import plans
 from pliant.backends import triton as backend
+from pliant.backends.triton.kernels import float8
 from pliant.runtime import triton_launcher
 from pliant.runtime.triton_launcher import Chip, Gpu
 from pliant.runtime.tuner import DoesNotFitError
@@ -23,6 +24,8 @@ EXACT_FUNCTIONS += "sin", "cos", "tan", "tanh", "asin", "acos", "atan", "sinh", 
 EXACT_FUNCTIONS += "erfc", "erfinv", "lgamma", "atan2", "hypot", "copysign", "nextafter"
 SPECIAL_FUNCTIONS = {"erfcx": "erfcx", "cyl_bessel_i0": "i0", "cyl_bessel_i1": "i1"}
 SPECIAL_FUNCTIONS |= {name: f"bessel_{name}" for name in ("j0", "j1", "y0", "y1")}
+FLOATS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+FLOATS |= {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 KIB = 1024
 # The most shared memory that one block may use, from the CUDA programming guide and AMD's CDNA 3 manual.
 CHIPS = {
@@ -109,15 +112,21 @@ def _typed_as_bool(handle):
 
 
 def _convert_float(data, source, target, rounding):
-    """Between float32 and bfloat16, which is stored as uint16."""
-    if source == tl.bfloat16:
-        return data.astype(np.uint32) << 16
-    return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
+    """Numpy has no bfloat16 or float8, so their bits are stored as unsigned integers."""
+    bits = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
+    converted = torch.tensor(data).view(FLOATS[source.name]).to(FLOATS[target.name])
+    return converted.view(bits[converted.itemsize]).numpy()
+
+
+def _byte_of(pairs, byte, static):
+    """What the PTX of its namesake does."""
+    bits = (pairs >> 8 * byte).to(tl.int8)
+    return bits.to(tl.float8e4nv if static.float8 == "e4m3" else tl.float8e5, bitcast=True).to(tl.float16)
 
 
 @functools.cache
 def complete_the_interpreter():
-    """It lacks libdevice, mistypes comparisons, truncates to bfloat16, and patches the language at every call."""
+    """It lacks libdevice and PTX, mistypes comparisons, truncates to bfloat16, and patches at every call."""
     interpreter = triton.runtime.interpreter
 
     def through_torch(function):
@@ -138,6 +147,6 @@ def complete_the_interpreter():
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     builder, binary_op = interpreter.interpreter_builder, interpreter.interpreter_builder.binary_op
     builder.binary_op = lambda *arguments: _typed_as_bool(binary_op(*arguments))
-    interpreter._convert_float = _convert_float
+    interpreter._convert_float, float8.byte_of = _convert_float, _byte_of
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)

@@ -10,6 +10,7 @@ from torch import Size, Tensor
 
 from .backends.plans import BACKEND_NAMES
 from .backends.spec import score_type
+from .backends.stored_keys import FLOAT8
 from .compiler.limits import check_extents
 from .errors import LengthMismatchError
 from .sparsity.lists import Blocks, blocks_of, check_is_mask, is_indexed
@@ -56,14 +57,15 @@ def check_shapes(q: Size, k: Size, v: Size, enable_gqa: bool, mask: Any = None) 
 
 
 def in_one_dtype(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Applies autocast, and widens keys and values of lower precision than the query."""
+    """Applies autocast, and widens keys and values of lower precision than the query, unless both are one float8."""
     device = query.device
     if key.device != device or value.device != device:
         raise ValueError(f"query, key and value must be on one device, got {device}, {key.device} and {value.device}")
     kind = "cuda" if query.is_cuda else "cpu" if query.is_cpu else device.type  # which builds a new string each time
     if kind != "meta" and torch.is_autocast_enabled(kind):
         target = torch.get_autocast_dtype(kind)
-        query, key, value = _autocast(query, target), _autocast(key, target), _autocast(value, target)
+        query = _autocast(query, target)
+        key, value = (key, value) if _are_float8(key, value) else (_autocast(key, target), _autocast(value, target))
     dtype = query.dtype
     if key.dtype == value.dtype == dtype and dtype.is_floating_point and dtype.itemsize > 1:
         return query, key, value
@@ -80,7 +82,13 @@ def _widened(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor,
             f"{dtype}, {key.dtype} and {value.dtype}"
         )
     dtype = dtype if dtype.itemsize > 1 else torch.bfloat16
+    if _are_float8(key, value):
+        return query.to(dtype), key, value
     return query.to(dtype), key.to(dtype), value.to(dtype)
+
+
+def _are_float8(key: Tensor, value: Tensor) -> bool:
+    return key.dtype == value.dtype and key.dtype in FLOAT8
 
 
 def _autocast(x: Tensor, target: torch.dtype) -> Tensor:

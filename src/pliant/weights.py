@@ -11,6 +11,7 @@ from torch import Tensor
 from . import validation
 from .attention import attend, check_call
 from .backends.spec import coarse_lse
+from .backends.stored_keys import as_plain
 from .options import FlexKernelOptions
 from .sparsity.combinators import ScoreMod
 from .torch_ops.dispatch import check_local
@@ -44,7 +45,7 @@ def attention_weights(
     """
     arguments = query, key, key, score_mod, block_mask, scale, enable_gqa, False, kernel_options
     with torch.no_grad():
-        call = check_call(*arguments, None, 0.0, sinks)
+        call = as_plain(check_call(*arguments, None, 0.0, sinks))
         check_local([query])
         validation.check_kind_of_weights(per, call.settings.is_indexed)
         query, key = call.query.detach(), call.key.detach()

@@ -21,7 +21,7 @@ def on_aligned_rows(plan: Callable[[Spec, Choose], Plan]) -> Callable[[Spec, Cho
 
 
 def aligned(spec: Spec) -> Spec:
-    fit = functools.partial(_addressable, unit=ALIGNMENT // spec.dtype.itemsize)
+    fit = functools.partial(_addressable, itemsize=spec.dtype.itemsize)
     further: Any = {name: fit(x) for name, x in _further(spec).items()}
     upstream = spec.upstream and tuple(further.values())
     tangents = spec.tangents and spec.tangents._replace(**further)
@@ -36,12 +36,15 @@ def _further(spec: Spec) -> dict[str, Any]:
     return dict(zip(("out", "grad_out"), spec.upstream or (), strict=False))
 
 
-def _addressable(x: TensorSpec, unit: int) -> TensorSpec:
+def is_addressable(x: TensorSpec, itemsize: int) -> bool:
+    sizes = *x.steps[:3], x.shape[3]
+    return x.is_aligned and x.strides[3] == 1 and not any(size * itemsize % ALIGNMENT for size in sizes)
+
+
+def _addressable(x: TensorSpec, itemsize: int) -> TensorSpec:
     """Returns `x` if it will do, expanded or not, and otherwise a copy's layout, whose rows are padded with zeros."""
     *outer, width = x.shape
-    if x.is_aligned and x.strides[3] == 1 and not any(size % unit for size in (*x.steps[:3], width)):
-        return x
-    return contiguous(*outer, width + -width % unit)
+    return x if is_addressable(x, itemsize) else contiguous(*outer, width + -width % (ALIGNMENT // itemsize))
 
 
 class _Copying:

@@ -21,7 +21,7 @@ from ..sparsity import entries
 from ..sparsity.tile_counts import count_tiles
 from ..sparsity.tile_map import tile_map_of
 from ..torch_internals import is_transforming, values_are_unknown
-from . import reference, streaming
+from . import reference, stored_keys, streaming
 from .differentiation import Differentiation
 from .reference import higher_order
 from .reference.diagnosis import raise_for_poisoned_rows
@@ -58,6 +58,7 @@ _PREFERRED = {  # by device type, best first
 }
 _STREAMING = "hopper", "triton"  # the back ends to which `streaming` applies
 _SHORT_ROW, _MANY_SCORES = 1024, 2**28  # of a call whose mask is worth a count of its tiles
+_READ_STORED_KEYS = "triton", "triton_decode"  # which have `reads_as_stored`
 BACKEND_NAMES = ("AUTO", *_MODULES)
 
 # Many specs share a kernel. Where none could be built, the reason is kept, so that each does not compile in vain.
@@ -76,7 +77,8 @@ def forward(settings: Settings, inputs: Inputs, trained: Trained | None = None) 
     entry = _entry_for(_fields(settings, inputs, trained, None))
     outputs = (_tuned(entry, inputs) if _may_tune(entry) else entry.plan)(inputs)
     if entry.spec.program.can_fail and raises_on(entry.spec.device):
-        raise_for_poisoned_rows(settings, inputs, outputs.lse if settings.softmax else outputs.out.sum(-1))
+        lse = outputs.lse if settings.softmax else outputs.out.sum(-1)
+        raise_for_poisoned_rows(settings, stored_keys.as_plain(inputs), lse)
     return outputs
 
 
@@ -182,6 +184,7 @@ def _fields(settings: Settings, inputs: Inputs, trained: Trained | None, upstrea
         None,
         counts,
         None,
+        None if key.dtype is dtype else key.dtype,
     )
 
 
@@ -234,8 +237,9 @@ def _preferred(spec: Spec) -> tuple[str, ...]:
         return names
     if streaming.fits_one_tile(spec) or spec.settings.is_indexed or spec.settings.weights or spec.tangents:
         return tuple(dict.fromkeys(("TRITON", *names)))
-    is_decoding = spec.upstream is None and spec.query.shape[2] <= SHORT_QUERY
-    return ("TRITON_DECODE", *names) if is_decoding else names
+    if spec.upstream is None and spec.query.shape[2] <= SHORT_QUERY:
+        return "TRITON_DECODE", *names
+    return tuple(dict.fromkeys(("TRITON", *names))) if _backend_named("TRITON").beats_hopper(spec) else names
 
 
 @functools.cache
@@ -258,6 +262,8 @@ def _planned(spec: Spec, backend: Backend, on_trial: Mapping[Search, Choice]) ->
 
 def _composed(spec: Spec, backend: Backend, choose: Choose) -> Plan:
     """Returns a back end's plan, with the steps that `streaming` puts around those of a GPU."""
+    if _copies_keys(spec, backend):
+        return lambda inputs: forward(spec.settings, stored_keys.as_plain(inputs))
     if _sums_captures_apart(spec, backend):
         with contextlib.suppress(ToolchainError):  # without Triton, the usual kernel does it all
             only_captures, rest = streaming.with_captures_apart(spec)
@@ -265,6 +271,10 @@ def _composed(spec: Spec, backend: Backend, choose: Choose) -> Plan:
             return streaming.with_capture_gradients(_composed(rest, backend, choose), for_captures)
     bias = streaming.SharedBias.of(spec) if backend.NAME in _STREAMING else None
     return backend.plan(spec, choose) if bias is None else bias.before(backend.plan(bias.spec, choose))
+
+
+def _copies_keys(spec: Spec, backend: Any) -> bool:
+    return spec.float8 is not None and not (backend.NAME in _READ_STORED_KEYS and backend.reads_as_stored(spec))
 
 
 def _sums_captures_apart(spec: Spec, backend: Backend) -> bool:

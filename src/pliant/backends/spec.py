@@ -43,7 +43,8 @@ class Inputs(NamedTuple):
 
     Attributes:
         query: `[B, Hq, Lq, D]`.
-        key: `[B or 1, Hkv, Lkv, D]` of the query's dtype, where `Hkv` divides `Hq`.
+        key: `[B or 1, Hkv, Lkv, D]` of the query's dtype, where `Hkv` divides `Hq`. A forward pass may be given it as
+            `stored_keys.py` describes.
         value: `[B or 1, Hkv, Lkv, Dv]`, likewise.
         sinks: `[Hq]`, contiguous, of `score_type`. Each is a natural-log logit that is not scaled, modified or masked.
             It joins the softmax's denominator and `lse`, but not the maxima. `-inf` is no sink.
@@ -171,6 +172,7 @@ class Spec(NamedTuple):
     tangents: TangentSpec | None = None  # in a forward-mode pass
     tile_counts: tuple[TileCount, ...] = ()  # in a large call whose mask might gain by `retiling`
     order: TokenOrder | None = None  # of both the queries and the keys, if a back end has chosen one
+    float8: torch.dtype | None = None  # of the keys and the values, if they are not of `dtype`
 
     @property
     def variations(self) -> list[str]:

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention.flex_attention import BlockMask
 
 from ..attention import check_call
+from ..backends.stored_keys import as_plain
 from ..errors import LengthMismatchError
 from ..options import AuxRequest, FlexKernelOptions, as_requested
 from ..sparsity.combinators import ScoreMod
@@ -102,7 +103,7 @@ class ContextParallel:
         """
         with together(self._group, self._device) as facts:
             arguments = query, key, value, score_mod, None, scale, enable_gqa, False, kernel_options
-            call = check_call(*arguments, return_aux, dropout_p, sinks, softmax)
+            call = as_plain(check_call(*arguments, return_aux, dropout_p, sinks, softmax))
             attention = Attention(self._checked(call), self._lengths, self._shard, self._group)
             facts.update(self._facts | _facts_of(attention))
         with together(self._group, self._device):

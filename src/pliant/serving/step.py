@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import masks
+from ..backends.stored_keys import card_reads
 from ..compiler.stored_mod import StoredMod
 from ..create import check_indices
 from ..options import FlexKernelOptions
@@ -133,9 +134,12 @@ class Step:
             raise ValueError(
                 "block_mask must come from this step's `block_mask` or `index_mask`, since its last `plan`"
             )
-        key, value = storage.read(layer, gather, query.dtype)
+        key, value = storage.read(layer, gather)
         options: Any = {"scale": scale, "kernel_options": kernel_options, "sinks": sinks}
-        return layouts.attend(layout, block_mask, query, key, value, score_mod, return_lse, **options)
+        score_mod = storage.on_stored_keys(score_mod, layer, query.shape[1])
+        result = layouts.attend(layout, block_mask, query, key, value, score_mod, return_lse, **options)
+        out = storage.in_real_units(result[0] if return_lse else result, layer)
+        return (out, result[1]) if return_lse else out
 
     def _load(self, table: Tensor) -> None:
         cache, counts, lengths, pages = self._cache, table[:, 0], table[:, 1], table[:, 2:]
@@ -143,7 +147,8 @@ class Step:
             rows = cut_into_rows(edges_of(counts), lengths, self._tokens)
         else:
             rows = whole_rows(counts, lengths, self._tokens)
-        if reads_in_place(cache._storage.pages(0), cache._keys.dtype):
+        pools = cache._storage.pages(0)
+        if reads_in_place(pools, cache._keys.dtype) or all(map(card_reads, pools)):
             gather, keys = None, map_pool(rows, pages, cache._pages, cache._page_size)
         else:
             gather = gather_pages(pages, lengths, cache._page_size)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..sparsity.combinators import ScoreMod
 from .gathering import Gather
 
 Scale = float | Tensor | None
@@ -55,15 +56,33 @@ class Storage:
         """Returns the keys and the values as `[pages, page size, heads, head size]`, less the page for padding."""
         return self.keys[layer, :, :-1].permute(1, 2, 0, 3), self.values[layer, :, :-1].permute(1, 2, 0, 3)
 
-    def read(self, layer: int, gather: Gather | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Returns `[slots, heads, head size]` twice: the whole pool in place, or a copy in real units and `dtype`."""
+    def read(self, layer: int, gather: Gather | None) -> tuple[Tensor, Tensor]:
+        """Returns `[slots, heads, head size]` twice, as stored: the whole pool in place, or a copy of its tokens."""
         key, value = self.pages(layer)
         if gather is None:
             return key.flatten(0, 1), value.flatten(0, 1)
-        key = _widened(gather(key), self.key_scale, layer, dtype)
-        if self.is_latent:
-            return key, key[..., : value.shape[-1]]
-        return key, _widened(gather(value), self.value_scale, layer, dtype)
+        key = gather(key)
+        return key, key[..., : value.shape[-1]] if self.is_latent else gather(value)
+
+    def on_stored_keys(self, score_mod: ScoreMod | None, layer: int, heads: int) -> ScoreMod | None:
+        """Returns a mod that brings a score into real units, and then applies `score_mod`."""
+        if self.key_scale is None or not (score_mod is None or callable(score_mod)):
+            return score_mod
+        scales, group = self.key_scale[layer], heads // self.key_scale.shape[1]
+
+        def scaled(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+            score = score * scales[h // group]
+            return score if score_mod is None else score_mod(score, b, h, q_idx, kv_idx)
+
+        return scaled
+
+    def in_real_units(self, out: Tensor, layer: int) -> Tensor:
+        """Scales an output over the stored values. Its second dimension is the heads."""
+        scales = self.key_scale if self.is_latent else self.value_scale
+        if scales is None:
+            return out
+        by_kv_head = out.unflatten(1, (scales.shape[1], -1))
+        return (by_kv_head * scales[layer].view(-1, *[1] * (out.dim() - 1))).to(out.dtype).flatten(1, 2)
 
     def _narrowed(self, x: Tensor, scale: Tensor | None, layer: int) -> Tensor:
         """Returns tokens in the cache's range. Float8 has no arithmetic, so they stay wide until they are stored."""
@@ -88,11 +107,6 @@ def _checked_scale(name: str, scale: Scale, shape: tuple[int, int], device: torc
     if not (scales.isfinite() & (scales > 0)).all():
         raise ValueError(f"{name} must be positive and finite, got {scale}")
     return scales.expand(shape).to(device, copy=True).contiguous()
-
-
-def _widened(copy: Tensor, scale: Tensor | None, layer: int, dtype: torch.dtype) -> Tensor:
-    """Scaling the output instead of the values would round it twice, which costs more accuracy than this does."""
-    return copy.to(dtype) if scale is None else copy.to(dtype).mul_(scale[layer, :, None])
 
 
 def _quarantined(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..backends.differentiation import LSE, OUT, Differentiation, Step
 from ..backends.sinks import with_sinks
 from ..backends.spec import SINKS, TENSORS, Inputs, Outputs, Settings, Trained, Upstream
+from ..backends.stored_keys import as_plain
 from ..torch_internals import (
     direct_apply,
     has_legacy_batch,
@@ -26,13 +27,15 @@ from .operators import one_at_a_time
 def attend(settings: Settings, inputs: Inputs) -> Outputs:
     if is_transforming():
         # Added afterwards, sinks need no rule of their own for tangents or for samples.
-        tensors, rest = inputs._replace(sinks=None).split()
+        tensors, rest = as_plain(inputs)._replace(sinks=None).split()
         outputs = Outputs(*_Attention.apply(_Call(settings, rest, Differentiation(len(tensors))), *tensors))
         return outputs if inputs.sinks is None else with_sinks(outputs, inputs.sinks)
     if torch.is_grad_enabled():
         tensors, rest = inputs.split()
         trained = _trained((False, *[x is not None and x.requires_grad for x in tensors]))
         if trained is not None:
+            if (plain := as_plain(inputs)) is not inputs:
+                return attend(settings, plain)
             return Outputs(*_apply_eagerly((settings, inputs, trained, rest), *tensors))
     return dispatch.forward(settings, inputs)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..backends import plans
 from ..backends.differentiation import Differentiation
 from ..backends.spec import Inputs, Settings, Trained, Upstream
+from ..backends.stored_keys import as_plain
 from ..backends.tensor_spec import dimension_order
 from ..compiler.binding import on_device
 from ..compiler.dense import DenseMod
@@ -33,8 +34,10 @@ def attention_backward(
     out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, slots: Sequence[int], *rest: Any
 ) -> list[Tensor]:
     arguments, upstream = Arguments(*rest), Upstream(out, lse, grad_out, grad_lse)
-    gradients = plans.backward(*_parsed(arguments), Trained(tuple(slots), arguments.trains_sinks), upstream).as_list()
-    return [*map(_as_promised, gradients, rest[:3]), *map(_as_promised, gradients[3:])]
+    (settings, inputs), trained = _parsed(arguments), Trained(tuple(slots), arguments.trains_sinks)
+    gradients = plans.backward(settings, as_plain(inputs), trained, upstream).as_list()
+    of_inputs = [_as_promised(gradient.to(x.dtype), x) for gradient, x in zip(gradients, rest[:3], strict=False)]
+    return [*of_inputs, *map(_as_promised, gradients[3:])]
 
 
 def attention_derivative(out: Tensor, lse: Tensor, seeds: Sequence[Tensor], steps: str, *rest: Any) -> list[Tensor]:

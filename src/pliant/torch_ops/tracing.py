@@ -9,6 +9,7 @@ from ..backends import plans
 from ..backends.dropout import draw_seeds
 from ..backends.reference import softmax, uncompiled
 from ..backends.spec import Inputs, Outputs, Settings, default_scale, score_type
+from ..backends.stored_keys import as_plain
 from ..compiler.binding import on_device
 from ..compiler.dense import DenseMod, warn_untraceable
 from ..compiler.trace.tracer import Mod, trace
@@ -40,7 +41,7 @@ def attend(call: Call, seeds: Tensor | None = None) -> Outputs:
     if call.dropout_p and seeds is None:
         seeds = draw_seeds(call.query)
     if type(call.query) is not Tensor and is_dtensor(call.query):
-        return _attend_sharded(call, seeds)
+        return _attend_sharded(as_plain(call), seeds)
     try:
         inputs = traced(call, seeds)
     except UntraceableError as error:
@@ -52,7 +53,7 @@ def attend(call: Call, seeds: Tensor | None = None) -> Outputs:
         if call.lse is not None:
             return Outputs(dispatch.weights(call.settings, inputs, call.lse), call.lse, None)
         return autograd.attend(call.settings, inputs)
-    return _attend_uncompiled(call, seeds)
+    return _attend_uncompiled(as_plain(call), seeds)
 
 
 def traced(call: Call, seeds: Tensor | None = None) -> Inputs:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ...errors import ToolchainError
-from ..aligned import on_aligned_rows
+from .. import stored_keys
+from ..aligned import is_addressable, on_aligned_rows
 from ..spec import SHORT_QUERY, Choose, Listing, Plan, Spec
 from ..streaming import fits_one_tile, streamed_axis
 
@@ -30,6 +31,23 @@ def unsupported(spec: Spec) -> str | None:
     if spec.entries and spec.entries[3] * spec.block_size[1] > _MAX_LISTED:
         return f"a list of an index mask may show at most {_MAX_LISTED} keys"
     return None
+
+
+def beats_hopper(spec: Spec) -> bool:
+    """Returns whether a pass that the Hopper back end could run too is better run here."""
+    return spec.upstream is None and _suits_stored_keys(spec)
+
+
+def reads_as_stored(spec: Spec) -> bool:
+    """Returns whether the kernels take the keys and the values as `stored_keys.py` describes them."""
+    return _suits_stored_keys(spec) and _passes().has_float8(spec.device)
+
+
+def _suits_stored_keys(spec: Spec) -> bool:
+    """Without a softmax, weights could overflow the float16 in which they meet float8 values."""
+    if not stored_keys.are_worth_reading(spec) or fits_one_tile(spec) or not spec.settings.softmax:
+        return False
+    return is_addressable(spec.key, 1) and is_addressable(spec.value, 1)
 
 
 @functools.cache

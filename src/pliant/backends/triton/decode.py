@@ -11,7 +11,7 @@ NAME = "triton_decode"
 _MAX_QUERIES = 128
 
 plan = on_aligned_rows(functools.partial(triton.plan_pass, _MAX_QUERIES))
-describe, listing = triton.describe, triton.listing
+describe, listing, reads_as_stored = triton.describe, triton.listing, triton.reads_as_stored
 
 
 def unsupported(spec: Spec) -> str | None:

@@ -65,7 +65,8 @@ class Launch:
         outer, inner, subtile = self.static.outer.value, self.static.inner.value, self.static.subtile.value
         self.spec, self.gpu, self.programs = spec, gpu_of(spec.device), grid[0] * ceil_div(grid[1], outer)
         self.sizes = batch, heads, spec.group, q_len, kv_len
-        self.steps = [view_steps(x, spec.dtype.itemsize) for x in layouts]
+        stored = spec.float8 or spec.dtype
+        self.steps = [view_steps(x, y.itemsize) for x, y in zip(layouts, (spec.dtype, stored, stored), strict=True)]
         cuts = {Role.DECODE: ((q_len, subtile), spec.group, False), Role.KEY_GRADIENTS: ((inner, outer), 1, True)}
         self.cut = cuts.get(role, ((outer, inner), 1, False))
 

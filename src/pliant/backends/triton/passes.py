@@ -12,6 +12,7 @@ from .. import capture_sums
 from ..key_parts import KeyParts
 from ..sinks import deltas, gradient_of_sinks
 from ..spec import Choose, Gradients, Inputs, Outputs, Spec, Tangents, Upstream
+from ..stored_keys import FIRST_WITH_FLOAT8
 from ..streaming import fits_one_tile
 from ..tensor_spec import TensorSpec, contiguous
 from .kernels.backward import Incoming, KeyGradients, RowTerms
@@ -25,9 +26,14 @@ from .mods import listing
 from .search import example_results
 from .tilings import TALLEST_IN_DECODING, Role
 
-__all__ = ["Backward", "Decoding", "Forward", "ForwardMode", "StreamingBackward", "Weights", "listing"]
+__all__ = ["Backward", "Decoding", "Forward", "ForwardMode", "StreamingBackward", "Weights", "has_float8", "listing"]
 
 _PROGRAMS_PER_MULTIPROCESSOR = 2
+
+
+def has_float8(device: torch.device) -> bool:
+    target = gpu_of(device).chip.target
+    return target.backend == "cuda" and divmod(target.arch, 10) >= FIRST_WITH_FLOAT8
 
 
 class _Results:

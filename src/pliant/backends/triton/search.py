@@ -16,6 +16,7 @@ from ...compiler.render.triton import pack_captures
 from ...runtime.triton_launcher import Constant, Functions, Gpu, Options, gpu_of, pointer_to
 from ...runtime.tuning_records import as_stored
 from ..spec import Spec
+from ..stored_keys import FLOAT8
 from ..streaming import streamed_axis
 from . import tilings, varied_tilings
 from .kernels import backward, forward, streaming, tangents, weights
@@ -64,6 +65,7 @@ class Constants(Constant, Variation):
     is_whole_matrix: bool
     pitch: int  # the lanes of a gathered tile that one entry takes, or one token
     transposes: bool  # whether products have the inner side as their rows
+    pairs_values: bool  # whether float8 values are read two columns at a time
 
 
 class KernelClass(NamedTuple):
@@ -127,6 +129,7 @@ class Search(NamedTuple):
         )
         policies += not self.extras.lacks_keys, self.extras.streams_heads, work.role is Role.STREAMING_BACKWARD
         policies += self.variation.pitch_in(work.role, config.inner), self._transposes(config)
+        policies += (varied_tilings.pairs_values(config, work, self.variation),)
         widths, variation = (work.qk_width, work.v_width), vars(self.variation)
         static = Constants(*mods[:3], *widths, *masking, kind.wide, self._precision(), *sides, *policies, **variation)
         arguments = *self._example_operands(), self._example_call(), static
@@ -148,7 +151,8 @@ class Search(NamedTuple):
         """Returns arguments of the types that launches will have."""
         kind, floats = self.kind, pointer_to(torch.float32)
         view = View(pointer_to(kind.dtype), 0, 0, 0)
-        operands = forward.Operands(view, view, view)
+        dtype = next((x for x, name in FLOAT8.items() if name == self.variation.float8), kind.dtype)
+        operands = forward.Operands(view, *[View(pointer_to(dtype), 0, 0, 0)] * 2)
         results, steps = example_results(torch.float32 if kind.is_split else kind.dtype), streaming.Streaming(0)
         incoming, terms = backward.Incoming(view, view, floats, floats, 0), backward.RowTerms(floats, floats)
         total, sums = pointer_to(torch.int64) if self.extras.has_fixed_point_totals else floats, View(floats, 0, 0, 0)

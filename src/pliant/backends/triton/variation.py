@@ -6,6 +6,7 @@ import math
 import triton
 
 from ..spec import Spec
+from ..stored_keys import FLOAT8
 from .kernels.rows import part_edges
 from .tilings import LONGEST_SIDE, Role
 
@@ -27,6 +28,7 @@ class Variation:
     sharers: int = 1  # the heads of a token that a program takes together
     adds_to_keys: bool = False  # whether the kernel for dQ finds dK and dV too, with atomics
     value_is_key: bool = False  # whether the values are the keys' first columns, and need no gather of their own
+    float8: str = ""  # the format of the keys and the values, if they are widened on the chip
 
     @classmethod
     def of(cls, spec: Spec, role: Role) -> "Variation":
@@ -44,6 +46,7 @@ class Variation:
             sharers=1 if weights == "key" else sharers,
             adds_to_keys=role is Role.QUERY_GRADIENTS and is_narrow and not spec.is_deterministic,
             value_is_key=size > 0 and role is not Role.KEY_GRADIENTS and _looks_like_a_view(spec),
+            float8=FLOAT8[spec.float8] if spec.float8 else "",
         )
 
     def names(self) -> list[str]:

@@ -4,6 +4,7 @@ import itertools
 
 from ...runtime.triton_launcher import Chip
 from . import tilings
+from .kernels.rows import part_edges
 from .tilings import Role, Tiling, Work
 from .variation import Variation
 
@@ -33,6 +34,13 @@ def transposes(tiling: Tiling, work: Work, variation: Variation, chip: Chip) -> 
     """
     is_short = tiling.outer < _WGMMA_ROWS or tiling.warps > 4
     return _gathers_for_wgmma(work, variation, chip) and is_short and tiling.inner >= _WGMMA_ROWS
+
+
+def pairs_values(tiling: Tiling, work: Work, variation: Variation) -> bool:
+    """Whether float8 values are read in pairs. `wgmma` takes them from shared memory, which they reach widened."""
+    halves_evenly = [2 * edge for edge in part_edges(work.v_width // 2)] == list(part_edges(work.v_width))
+    is_own_operand = bool(variation.float8) and work.itemsize == 2 and not variation.value_is_key
+    return is_own_operand and halves_evenly and tiling.outer < _WGMMA_ROWS and not variation.entry_size
 
 
 def _usual_work(work: Work, variation: Variation) -> Work:

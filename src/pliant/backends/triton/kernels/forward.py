@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ....runtime.triton_launcher import Int32, Pointer
-from . import rows
+from . import float8, rows
 from .dropout import pattern_of, regained, thinned
 from .gathered import entries_of, split_of
 from .normaliser import where_shown
@@ -55,23 +55,36 @@ class Queries(NamedTuple):
 
 
 @triton.jit
+def _as_operand(parts: tl.tuple, dtype: tl.constexpr, static: tl.constexpr) -> tl.tuple:
+    return float8.widened(parts, dtype) if static.float8 != "" else parts
+
+
+@triton.jit
 def values_of(
     inputs: Operands, own: Queries, key: tl.tuple, kv: tl.tensor, exists: tl.tensor, static: tl.constexpr
 ) -> tl.tuple:
     if static.value_is_key:
         return rows.leading(key, static.v_width)
     else:
-        return rows.load(rows_at(inputs.value, own.b, own.kv_head, kv, static.wide), exists, static.v_width)
+        starts = rows_at(inputs.value, own.b, own.kv_head, kv, static.wide)
+        if static.pairs_values:
+            return float8.load_in_pairs(starts, exists, static)
+        else:
+            return _as_operand(rows.load(starts, exists, static.v_width), key[0].dtype, static)
 
 
 @triton.jit
 def meet_keys(state: tl.tuple, held: tl.tuple, tile: Tile, kind: tl.constexpr, static: tl.constexpr) -> tl.tuple:
     peak, total, weighted = state
-    inputs, call, own, query, pattern = held
+    inputs, call, own, query, unit, pattern = held
     kv, exists = tile.positions[:, None], tile.exists[:, None]
     key = rows.load(rows_at(inputs.key, own.b, own.kv_head, kv, static.wide), exists, static.qk_width)
+    key = _as_operand(key, query[0].dtype, static)
     at = Position(own.b, own.h, own.q, tile.positions[None, :])
-    logits = logits_of(rows.all_pairs(query, key, static), call, at, tile, kind, static)
+    products = rows.all_pairs(query, key, static)
+    if query[0].dtype != inputs.query.data.dtype.element_ty:
+        products *= unit
+    logits = logits_of(products, call, at, tile, kind, static)
 
     if static.softmax:
         factor = static.mods.factor(call.captures, call.scale)
@@ -95,10 +108,14 @@ def meet_keys(state: tl.tuple, held: tl.tuple, tile: Tile, kind: tl.constexpr, s
 def begin(inputs: Operands, call: Call, own: Queries, static: tl.constexpr) -> tl.tuple:
     """Returns the first state of `meet_keys`, and what it holds. Without a softmax, peak and total stay 0 and 1."""
     query = rows.load(rows_at(inputs.query, own.b, own.h, own.q, static.wide), own.exists, static.qk_width)
+    unit = 1.0
+    if static.float8 != "" and query[0].dtype == tl.bfloat16:
+        query, unit = float8.in_float16(query)
     zeros = tl.zeros((static.outer,), tl.float32)
     peak, total = (zeros + float("-inf"), zeros) if static.softmax else (zeros, zeros + 1)
-    state = peak, total, rows.zeros(static.outer, static.v_width)
-    return state, (inputs, call, own, query, pattern_of(call.dropout, own.b * call.heads + own.h, static))
+    sums = float8.zeros_in_pairs(static) if static.pairs_values else rows.zeros(static.outer, static.v_width)
+    pattern = pattern_of(call.dropout, own.b * call.heads + own.h, static)
+    return (peak, total, sums), (inputs, call, own, query, unit, pattern)
 
 
 @triton.jit
@@ -122,6 +139,8 @@ def _attend(
 @triton.jit
 def finish(results: Results, call: Call, own: Queries, state: tl.tuple, split: tl.tensor, static: tl.constexpr) -> None:
     peak, total, weighted = state
+    if static.pairs_values:
+        weighted = float8.in_column_order(weighted)
     peak, total = peak[:, None] * (static.mods.factor(call.captures, call.scale) * LN2), total[:, None]
     if static.has_mask:
         is_live, is_full = bits_at(call.blocks, own.b, own.h, own.q, tl.zeros((), tl.int32), static)

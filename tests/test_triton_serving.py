@@ -1,0 +1,104 @@
+"""The paths that only Triton has for serving: float8 keys and values.
+
+Runs on a GPU, or, through `test_triton_interpreted.py`, on the CPU.
+"""
+
+import math
+
+import pytest
+import torch
+from test_serving_packed import fixed_shapes, slanted  # noqa: F401
+from test_serving_step import Server, attend_to_picks
+from test_triton import IS_INTERPRETED, backend, check_forward, gpu, launched, on_a_card, pytestmark  # noqa: F401
+from variations import drawn, indexed
+
+import pliant
+from pliant.backends.triton import launch, passes
+from pliant.serving import step
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+@pytest.fixture
+def keys_read(monkeypatch):
+    """The keys of each launch of an attention kernel."""
+    keys, run = [], launch.Launch.__call__
+    monkeypatch.setattr(launch.Launch, "__call__", lambda self, x, *own: keys.append(x.key) or run(self, x, *own))
+    return keys
+
+
+# ---- Float8
+
+
+@pytest.fixture
+def float8(backend):
+    """The interpreter can take bfloat16 queries here, since the products are in float16."""
+    if not passes.has_float8(backend.randn(0).device):
+        pytest.skip("this card converts float8")
+    return backend._replace(dtypes=(torch.bfloat16,))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored", "q_len", "widths"),
+    [
+        (torch.bfloat16, E4M3, 1, (128, 128)),
+        (torch.bfloat16, E5M2, 5, (96, 192)),
+        (torch.float16, E4M3, 2, (32, 80)),
+        (torch.bfloat16, E4M3, 16, (64, 64)),
+        (torch.bfloat16, E4M3, 70, (64, 64)),
+        (torch.float32, E5M2, 1, (16, 32)),
+    ],
+    ids=str,
+)
+def test_float8_is_read_where_it_lies(float8, keys_read, dtype, stored, q_len, widths):
+    q, k, _ = float8.inputs(1, 8, q_len, 333, widths[0], kv_heads=2, dtype=dtype)
+    k, v = k.to(stored), float8.randn(1, 333, 2, widths[1], dtype=stored).transpose(1, 2)
+    check_forward(float8, q, k, v, slanted, lambda b, h, i, j: (j <= i + 260) & (j != 7))
+    assert [key.data_ptr() for key in keys_read] == [k.data_ptr()]
+
+
+@pytest.mark.parametrize("stored", [E4M3, E5M2], ids=str)
+def test_every_float8_value_is_widened_exactly(float8, stored):
+    """Each query sees one key, whose value holds all the finite numbers in some order."""
+    numbers = torch.arange(256, dtype=torch.uint8).view(stored).float().nan_to_num(0, 0, 0)
+    v = torch.stack([numbers[torch.randperm(256)] for _ in range(20)])[None, None].to(float8.device)
+    q, k, _ = float8.inputs(1, 1, 16, 20, 32)
+    mask = pliant.create_block_mask(lambda b, h, i, j: i == j, None, None, 16, 20, q.device)
+    out = pliant.flex_attention(q, k.to(stored), v.to(stored), block_mask=mask, kernel_options=float8.options)
+    assert torch.equal(out.float(), v[:, :, :16])
+
+
+def test_bfloat16_queries_keep_their_range_over_float8(float8):
+    q, k, v = float8.inputs(1, 4, 1, 200, 32, kv_heads=1)
+    k, v, sizes = k.to(E4M3), v.to(E4M3), torch.tensor([2.0**-60, 2.0**-20, 2.0**20, 2.0**90], device=q.device)
+    check_forward(float8, q * sizes.to(q.dtype).view(4, 1, 1), k, v, lambda s, b, h, i, j: s / sizes[h])
+    q[0, 0], q[0, 1, 0, 3] = 0, math.nan
+    out = pliant.flex_attention(q, k, v, enable_gqa=True, kernel_options=float8.options)
+    assert out.isnan().any(-1).flatten().tolist() == [False, True, False, False]
+
+
+def test_float8_under_an_index_mask(float8, keys_read):
+    q, k, v = float8.inputs(1, 4, 2, 100, 32, kv_heads=1)
+    options = indexed(drawn((1, 1, 2, 9), 25, q.device), 100, 4, 4)
+    check_forward(float8, q, k.to(E4M3), v.to(E4M3), None, options["visible"], block_mask=options["block_mask"])
+    assert [key.dtype for key in keys_read] == [E4M3]
+
+
+@pytest.mark.parametrize(("q_len", "width", "softmax"), [(100, 32, True), (1, 24, True), (1, 32, False)])
+def test_float8_is_converted_for_many_queries_odd_rows_or_no_softmax(backend, keys_read, q_len, width, softmax):
+    q, k, v = backend.inputs(1, 1, q_len, 100, width)
+    attend = lambda *x: pliant.flex_attention(q, *x, kernel_options=backend.options, softmax=softmax)
+    k, v = k.to(E4M3), v.to(E4M3)
+    assert torch.equal(attend(k, v), attend(k.to(q.dtype), v.to(q.dtype)))
+    assert {key.dtype for key in keys_read} == {q.dtype}
+
+
+@pytest.mark.parametrize("kind", ["float8", "float8 latent", "unscaled float8"])
+def test_a_float8_cache_is_read_in_place(float8, keys_read, fixed_shapes, monkeypatch, kind):
+    if IS_INTERPRETED:
+        monkeypatch.setattr(step, "card_reads", lambda pool: True)
+    server = Server(float8, kind)
+    server.run({"a": 40, "b": 20})
+    server.run({"b": 1, "a": 1}, score_mod=slanted)
+    attend_to_picks(server, {"b": 5, "a": 2}, 8, True)
+    assert {key.untyped_storage().data_ptr() for key in keys_read} == {server.cache._keys.data_ptr()}
