@@ -1,4 +1,4 @@
-"""The paths that only Triton has for serving: float8 keys and values.
+"""The paths that only Triton has for serving: float8 keys and values, and split keys under many queries.
 
 Runs on a GPU, or, through `test_triton_interpreted.py`, on the CPU.
 """
@@ -7,12 +7,17 @@ import math
 
 import pytest
 import torch
+from hypothesis import strategies as st
+from oracle import check
+from random_attention import cases
+from test_random_attention import PLAIN, try_cases
 from test_serving_packed import fixed_shapes, slanted  # noqa: F401
 from test_serving_step import Server, attend_to_picks
 from test_triton import IS_INTERPRETED, backend, check_forward, gpu, launched, on_a_card, pytestmark  # noqa: F401
 from variations import drawn, indexed
 
 import pliant
+from pliant.backends import triton
 from pliant.backends.triton import launch, passes
 from pliant.serving import step
 
@@ -102,3 +107,73 @@ def test_a_float8_cache_is_read_in_place(float8, keys_read, fixed_shapes, monkey
     server.run({"b": 1, "a": 1}, score_mod=slanted)
     attend_to_picks(server, {"b": 5, "a": 2}, 8, True)
     assert {key.untyped_storage().data_ptr() for key in keys_read} == {server.cache._keys.data_ptr()}
+
+
+# ---- Few tiles of queries
+
+
+@pytest.fixture
+def shapes_run(monkeypatch):
+    """The splits and the tile's height in each forward pass that may split its keys."""
+    shapes, run = [], passes.Decoding.__call__
+    record = lambda self, x: shapes.append((self.splits, self.attend.static.outer.value)) or run(self, x)
+    monkeypatch.setattr(passes.Decoding, "__call__", record)
+    return shapes
+
+
+@pytest.fixture
+def any_keys_are_many(gpu, monkeypatch):
+    monkeypatch.setattr(triton, "_MANY_KEYS", 1)
+    if IS_INTERPRETED:
+        monkeypatch.setattr(gpu, "chip", gpu.chip._replace(multiprocessors=16))
+
+
+@pytest.mark.parametrize(("group", "block_size"), [(1, 128), (3, 128), (2, (256, 16)), (2, (50, 64))], ids=str)
+def test_a_chunk_splits_its_keys(backend, any_keys_are_many, shapes_run, group, block_size):
+    window = lambda b, h, i, j: (j <= i + 400) & (j > i + 100)
+    check_forward(backend, *backend.inputs(1, group, 270, 670, 32, kv_heads=1), slanted, window, block_size)
+    assert shapes_run[0][0] > 1
+
+
+def test_each_tile_of_a_chunk_reads_only_its_own_keys(backend, any_keys_are_many):
+    q, k, v = backend.inputs(1, 3, 256, 256, 16, kv_heads=1)
+    mask = pliant.create_block_mask(lambda b, h, i, j: i // 128 == j // 128, None, None, 256, 256, q.device)
+    v[:, :, 128:] = math.nan
+    out = pliant.flex_attention(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=backend.options)
+    assert out[:, :, :128].isfinite().all() and out[:, :, 128:].isnan().all()
+
+
+def test_random_calls_with_split_keys(backend, any_keys_are_many):
+    fixed = {"widths": (32, 32), "q_len": st.integers(65, 300), "mask": "band", "block_size": (128, 128)}
+    fixed |= {"has_sinks": st.booleans(), "dropout_p": 0.5}
+    strategy = cases(backend.dtypes[1:] if IS_INTERPRETED else backend.dtypes[:1], 300, 2, **PLAIN | fixed)
+    try_cases(backend, strategy, 1 if IS_INTERPRETED else 25)
+
+
+@on_a_card
+def test_a_chunk_over_a_long_context_splits_by_itself(backend, shapes_run):
+    inputs = backend.inputs(1, 8, 256, 4200, 128, kv_heads=1)
+    check(backend._replace(name="AUTO"), *inputs, sinks=backend.randn(8, dtype=torch.float32))
+    assert shapes_run and all(splits > 1 for splits, _ in shapes_run)
+
+
+@pytest.mark.parametrize(("q_len", "width", "is_masked"), [(16, 128, False), (13, 128, True), (20, 64, True)])
+def test_draft_tokens_of_a_group_share_a_tile(backend, gpu, shapes_run, q_len, width, is_masked):
+    mask_mod = (lambda b, h, i, j: (j <= i + 280) & (j // 16 % 3 > 0)) if is_masked else None
+    check_forward(backend, *backend.inputs(1, 16, q_len, 300, width, kv_heads=2), None, mask_mod, (128, 16))
+    assert shapes_run[0][1] == 128 or gpu.chip.target.arch != 90
+
+
+@pytest.mark.parametrize(("heads", "is_masked"), [(128, False), (70, True), (16, False)])
+def test_latent_decoding(backend, heads, is_masked):
+    q, k, other = backend.inputs(1, heads, 1, 200, 576, kv_heads=1)
+    mask_mod = (lambda b, h, i, j: (j < 190) & (j // 16 % 3 > 0)) if is_masked else None
+    for v in (k[..., :512], other[..., :512])[: 1 + is_masked]:
+        check_forward(backend, q, k, v, None, mask_mod, 16)
+
+
+def test_latent_decoding_in_float8(float8, keys_read):
+    q, k, _ = float8.inputs(1, 64, 1, 200, 576, kv_heads=1)
+    k = k.to(E4M3)
+    check_forward(float8, q, k, k[..., :512])
+    assert [key.dtype for key in keys_read] == [E4M3]

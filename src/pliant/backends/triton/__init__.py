@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...errors import ToolchainError
+from ...sparsity.tile_map import ceil_div
 from .. import stored_keys
 from ..aligned import is_addressable, on_aligned_rows
 from ..spec import SHORT_QUERY, Choose, Listing, Plan, Spec
@@ -18,6 +19,8 @@ _DEVICE_TYPES = ("cuda", "xpu")  # ROCm's devices are called cuda too
 _DTYPES = torch.bfloat16, torch.float16, torch.float32
 _MAX_WIDTH = 576
 _MAX_LISTED = 2**29  # padded to twice as many lanes, they still count in 32 bits
+_FEW_TILES = 64  # of 128 queries, which leave half of a large card idle
+_MANY_KEYS = 4096  # from which a tile takes longer than the launch of a merge
 
 
 def unsupported(spec: Spec) -> str | None:
@@ -35,7 +38,16 @@ def unsupported(spec: Spec) -> str | None:
 
 def beats_hopper(spec: Spec) -> bool:
     """Returns whether a pass that the Hopper back end could run too is better run here."""
-    return spec.upstream is None and _suits_stored_keys(spec)
+    return spec.upstream is None and (_has_few_tiles(spec) or _suits_stored_keys(spec))
+
+
+def _has_few_tiles(spec: Spec) -> bool:
+    batch, heads, q_len, kv_len = spec.extents
+    return kv_len >= _MANY_KEYS and batch * heads // spec.group * ceil_div(spec.group * q_len, 128) <= _FEW_TILES
+
+
+def _splits_keys(most_queries: int, spec: Spec) -> bool:
+    return (spec.query.shape[2] <= most_queries and not fits_one_tile(spec)) or _has_few_tiles(spec)
 
 
 def reads_as_stored(spec: Spec) -> bool:
@@ -67,8 +79,8 @@ def plan_pass(most_in_decoding: int, spec: Spec, choose: Choose) -> Plan:
         return (_passes().StreamingBackward if fits_one_tile(spec) else _passes().Backward)(spec, choose)
     if spec.tangents or spec.settings.weights:
         return (_passes().ForwardMode if spec.tangents else _passes().Weights)(spec, choose)
-    is_decoding = spec.query.shape[2] <= most_in_decoding and not fits_one_tile(spec)
-    return (_passes().Decoding if is_decoding or spec.settings.is_indexed else _passes().Forward)(spec, choose)
+    is_decoding = _splits_keys(most_in_decoding, spec) or spec.settings.is_indexed
+    return (_passes().Decoding if is_decoding else _passes().Forward)(spec, choose)
 
 
 @on_aligned_rows
@@ -87,11 +99,8 @@ def describe(spec: Spec) -> str:
         return "a program for each token, with its heads as rows and its keys gathered"
     if spec.upstream is not None:
         return "one kernel for the queries, and one for the keys"
-    return (
-        "split keys"
-        if spec.query.shape[2] <= SHORT_QUERY or spec.settings.backend == "TRITON_DECODE"
-        else "tiles of queries"
-    )
+    is_split = _splits_keys(SHORT_QUERY, spec) or spec.settings.backend == "TRITON_DECODE"
+    return "split keys" if is_split else "tiles of queries"
 
 
 def listing(spec: Spec) -> Listing:

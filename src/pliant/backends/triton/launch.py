@@ -67,7 +67,8 @@ class Launch:
         self.sizes = batch, heads, spec.group, q_len, kv_len
         stored = spec.float8 or spec.dtype
         self.steps = [view_steps(x, y.itemsize) for x, y in zip(layouts, (spec.dtype, stored, stored), strict=True)]
-        cuts = {Role.DECODE: ((q_len, subtile), spec.group, False), Role.KEY_GRADIENTS: ((inner, outer), 1, True)}
+        in_decoding = (min(q_len, LONGEST_SIDE), subtile), spec.group, False
+        cuts = {Role.DECODE: in_decoding, Role.KEY_GRADIENTS: ((inner, outer), 1, True)}
         self.cut = cuts.get(role, ((outer, inner), 1, False))
 
     def mask_arguments(self, tiles: TileMap) -> tuple[Any, Any]:

@@ -23,12 +23,10 @@ from .kernels.tangents import RowResults
 from .kernels.weights import Weighing
 from .launch import Launch, StreamingLaunch, key_grid, query_grid, view_steps
 from .mods import listing
-from .search import example_results
-from .tilings import TALLEST_IN_DECODING, Role
+from .search import decoding_shape, example_results
+from .tilings import Role
 
 __all__ = ["Backward", "Decoding", "Forward", "ForwardMode", "StreamingBackward", "Weights", "has_float8", "listing"]
-
-_PROGRAMS_PER_MULTIPROCESSOR = 2
 
 
 def has_float8(device: torch.device) -> bool:
@@ -83,8 +81,9 @@ class Decoding:
         batch, heads, q_len, width = out.shape
         groups = batch * heads // spec.group, spec.group * q_len
         slices, rows = query_grid(spec) if spec.settings.is_indexed else groups
-        room = _PROGRAMS_PER_MULTIPROCESSOR * self.gpu.chip.multiprocessors
-        self.splits = splits = max(1, room // (slices * ceil_div(rows, TALLEST_IN_DECODING)))
+        tallest, residents = decoding_shape(spec, rows)
+        room = residents * self.gpu.chip.multiprocessors
+        self.splits = splits = max(1, room // (slices * ceil_div(rows, tallest)))
         self.results = _Results(out, spec.dtype, wants_max)
         self.attend = Launch(spec, choose, Role.DECODE, (splits * slices, rows), [out], splits > 1)
         if splits > 1:

@@ -27,9 +27,10 @@ from .kernels.schedule import Blocks, Schedule
 from .kernels.sweep import Call
 from .mods import RenderedMods, Target, render_mods
 from .schedules import NO_MASK
-from .tilings import LONGEST_SIDE, TALLEST_IN_DECODING, Role, Tiling, Work
+from .tilings import LONGEST_SIDE, Role, Tiling, Work
 from .variation import Variation
 
+_TALLEST_IN_OLD_RECORDS = 64  # of decoding, in release 0.2.0
 _KERNELS = {
     Role.FORWARD: forward.attend,
     Role.DECODE: forward.attend_to_split,
@@ -103,14 +104,18 @@ class Search(NamedTuple):
         stored = self._replace(program=dataclasses.replace(self.program, folds_base=True))
         digest = hashlib.sha256(as_stored(stored._mods().functions.source).encode()).hexdigest()[:32]
         extras = [name for name, is_present in self.extras._asdict().items() if is_present]
-        yield (
-            self.gpu.chip.name,
-            triton.__version__,
-            digest,
-            as_stored(repr(self.kind)),
-            *extras,
-            *self.variation.names(),
-        )
+        kinds, work = [self.kind], self.kind.work
+        if work.role is Role.DECODE and work.tallest > _TALLEST_IN_OLD_RECORDS:
+            kinds.append(self.kind._replace(work=work._replace(tallest=_TALLEST_IN_OLD_RECORDS)))
+        for kind in kinds:
+            yield (
+                self.gpu.chip.name,
+                triton.__version__,
+                digest,
+                as_stored(repr(kind)),
+                *extras,
+                *self.variation.names(),
+            )
 
     def candidates(self) -> list[Tiling]:
         work, chip = self.kind.work, self.gpu.chip
@@ -223,7 +228,7 @@ def search_for(
 ) -> Search:
     tallest, sizes = LONGEST_SIDE, [slices, *spec.extents[2:]]
     if role is Role.DECODE or variation.entry_size:
-        tallest, sizes = min(max(16, 1 << (rows - 1).bit_length()), TALLEST_IN_DECODING), [slices]
+        tallest, sizes = decoding_shape(spec, rows)[0], [slices]
     elif role in (Role.STREAMING_FORWARD, Role.STREAMING_BACKWARD):
         tallest, sizes = max(16, 1 << (max(spec.extents[2:]) - 1).bit_length()), []
     work = Work(role, spec.query.shape[3], spec.value.shape[3], spec.dtype.itemsize, tallest, _grain(spec, role))
@@ -236,12 +241,20 @@ def search_for(
     return Search(gpu_of(spec.device), spec.program, kind, extras, variation, spec.tangents and spec.tangents.score)
 
 
+def decoding_shape(spec: Spec, rows: int) -> tuple[int, int]:
+    """Returns the tallest tile for `rows` that share their keys, and how many programs a multiprocessor should get."""
+    if spec.settings.is_indexed:
+        return min(max(16, 1 << (rows - 1).bit_length()), 64), 2
+    width = max(spec.query.shape[3], spec.value.shape[3])
+    return varied_tilings.decoding_shape(rows, width, spec.dtype.itemsize, gpu_of(spec.device).chip)
+
+
 def _grain(spec: Spec, role: Role) -> tuple[int, int]:
     if spec.mask_slices is None:
         return LONGEST_SIDE, LONGEST_SIDE
     sides = list(zip(spec.block_size, spec.extents[2:], strict=True))
     q, kv = [LONGEST_SIDE if size == length else math.gcd(size, LONGEST_SIDE) for size, length in sides]
-    if role is Role.DECODE:  # its one outer tile has every query of every head in a group
+    if role is Role.DECODE:  # a row of its schedule has `LONGEST_SIDE` queries of every head in a group
         heads_differ = 1 < spec.mask_slices[1] != spec.key.shape[1]
-        return 0 if heads_differ or sides[0][0] < sides[0][1] else LONGEST_SIDE, kv
+        return 0 if heads_differ or q < LONGEST_SIDE else LONGEST_SIDE, kv
     return (kv, q) if role is Role.KEY_GRADIENTS else (q, kv)

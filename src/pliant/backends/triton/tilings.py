@@ -8,7 +8,6 @@ from ...runtime.triton_launcher import Chip
 from .kernels.rows import part_edges
 
 LONGEST_SIDE = 128
-TALLEST_IN_DECODING = 64
 _SIDES = LONGEST_SIDE, 64, 32, 16
 _NARROWEST_SUBTILE = 16
 _WARP_ROWS = 16  # the fewest rows that a warp multiplies

@@ -27,7 +27,8 @@ class Variation:
     entry_size: int = 0  # the keys that an entry shows, under an index mask
     sharers: int = 1  # the heads of a token that a program takes together
     adds_to_keys: bool = False  # whether the kernel for dQ finds dK and dV too, with atomics
-    value_is_key: bool = False  # whether the values are the keys' first columns, and need no gather of their own
+    value_is_key: bool = False  # whether the values are the keys' first columns, and need no load of their own
+    scheduled_queries: int = 0  # in a row of the schedule, if a pass with split keys has more than one such row
     float8: str = ""  # the format of the keys and the values, if they are widened on the chip
 
     @classmethod
@@ -35,6 +36,7 @@ class Variation:
         size, sharers, weights = entry_size_of(spec), sharers_of(spec), spec.settings.weights
         query, key, value = [x is not None for x in spec.tangents[2:]] if spec.tangents else [False] * 3
         is_narrow = 0 < size <= min(sharers // _ATOMIC_COST, _WIDEST_ATOMIC_ENTRY)
+        is_long = role is Role.DECODE and spec.mask_slices is not None and spec.extents[2] > LONGEST_SIDE
         return cls(
             softmax=spec.settings.softmax,
             weights=weights,
@@ -45,7 +47,8 @@ class Variation:
             entry_size=size,
             sharers=1 if weights == "key" else sharers,
             adds_to_keys=role is Role.QUERY_GRADIENTS and is_narrow and not spec.is_deterministic,
-            value_is_key=size > 0 and role is not Role.KEY_GRADIENTS and _looks_like_a_view(spec),
+            value_is_key=(role is not Role.KEY_GRADIENTS if size else role is Role.DECODE) and _looks_like_a_view(spec),
+            scheduled_queries=LONGEST_SIDE if is_long else 0,
             float8=FLOAT8[spec.float8] if spec.float8 else "",
         )
 

@@ -5,13 +5,14 @@ import itertools
 from ...runtime.triton_launcher import Chip
 from . import tilings
 from .kernels.rows import part_edges
-from .tilings import Role, Tiling, Work
+from .tilings import LONGEST_SIDE, Role, Tiling, Work
 from .variation import Variation
 
 _NO_VALUES = 16  # the narrowest width that a tile can have
 _WGMMA_ROWS = 64
 _TILE_REGISTERS = 192  # of a thread, which leaves some for addresses and mods
 _WIDE = 512  # columns, from which a backward pass would spill with `_WGMMA_ROWS` of them gathered
+_LIGHT_MODS, _HEAVY_MODS = 4, 64  # operations on each score
 _SMALLEST = Tiling(16, 16, 4, 1)
 
 
@@ -20,11 +21,20 @@ def fitting(work: Work, variation: Variation, chip: Chip, heft: int, trains_capt
     like = _usual_work(work, variation)
     usual = [x for x in tilings.ranked(like, chip, heft, trains_captures) if tilings.fits(x, like, chip)]
     if like == work and not variation.entry_size:
-        return usual
+        is_decoding_on_hopper = work.role is Role.DECODE and _has_wgmma(work.itemsize, chip) and heft < _HEAVY_MODS
+        return list(dict.fromkeys([*(_decoding(work, variation, heft) if is_decoding_on_hopper else ()), *usual]))
     first = _gathering(work, variation, chip) if variation.entry_size else []
     widest = 32 if variation.adds_to_keys else 64  # an address for each lane takes registers that no estimate counts
     usual = [x for x in usual if x.inner <= widest]
     return list(dict.fromkeys([*first, *usual, _SMALLEST]))  # an estimate by likeness may rule out too much
+
+
+def decoding_shape(rows: int, width: int, itemsize: int, chip: Chip) -> tuple[int, int]:
+    """Returns the tallest tile for rows that share their keys, and how many such programs fill a multiprocessor."""
+    tallest, has_wgmma = max(16, 1 << (rows - 1).bit_length()), _has_wgmma(itemsize, chip)
+    if has_wgmma and tallest >= LONGEST_SIDE and width <= 128:
+        return LONGEST_SIDE, 1 if width > 64 else 2
+    return min(tallest, _WGMMA_ROWS), 1 if has_wgmma and tallest >= _WGMMA_ROWS and width >= _WIDE else 2
 
 
 def transposes(tiling: Tiling, work: Work, variation: Variation, chip: Chip) -> bool:
@@ -53,8 +63,26 @@ def _usual_work(work: Work, variation: Variation) -> Work:
     return work
 
 
+def _has_wgmma(itemsize: int, chip: Chip) -> bool:
+    return chip.target.arch == 90 and itemsize == 2
+
+
+def _decoding(work: Work, variation: Variation, heft: int) -> list[Tiling]:
+    """Returns the tilings that go before the usual ones, on Hopper."""
+    width = max(work.columns)
+    if work.tallest == LONGEST_SIDE and width <= 64:
+        return [Tiling(128, 64, 4, 3)]
+    if work.tallest == LONGEST_SIDE:  # 128 keys leave no register for a mod
+        return [Tiling(128, 128 if heft <= _LIGHT_MODS and not variation.float8 else 64, 8, 3)]
+    if work.tallest == _WGMMA_ROWS and width >= _WIDE and variation.value_is_key:  # two warpgroups share the sums
+        return [Tiling(64, 64, 8, 2), Tiling(64, 32, 8, 4)]
+    if work.tallest < _WGMMA_ROWS and width <= 128 and variation.float8:  # as many bytes as in a usual tile
+        return [Tiling(work.tallest, 128, 4, 3)]
+    return []
+
+
 def _gathers_for_wgmma(work: Work, variation: Variation, chip: Chip) -> bool:
-    return variation.entry_size > 0 and chip.target.arch == 90 and work.itemsize == 2
+    return variation.entry_size > 0 and _has_wgmma(work.itemsize, chip)
 
 
 def _gathering(work: Work, variation: Variation, chip: Chip) -> list[Tiling]:

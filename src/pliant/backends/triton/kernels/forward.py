@@ -230,7 +230,7 @@ def attend_to_entries(inputs: Operands, results: Results, call: Call, static: tl
 
 @triton.jit
 def attend_to_split(inputs: Operands, results: Results, call: Call, static: tl.constexpr) -> None:
-    """Attends from all the queries of all the heads that share some keys, to one split of the live tiles."""
+    """Attends from a tile of queries, with the heads that share their keys side by side, to one split of the keys."""
     if static.starts_early:
         tl.extra.cuda.gdc_wait()
     height, kv_heads = call.q_len * call.group, call.heads // call.group
@@ -240,7 +240,8 @@ def attend_to_split(inputs: Operands, results: Results, call: Call, static: tl.c
     lanes = tile * static.outer + tl.arange(0, static.outer)[:, None]
     h, q = kv_head * call.group + lanes % call.group, tl.minimum(lanes // call.group, call.q_len - 1)
 
-    whole = tile_list_of(call, b, kv_head, 0, call.kv_len, static)
+    row = tile * static.outer // (call.group * static.scheduled_queries) if static.scheduled_queries else 0
+    whole = tile_list_of(call, b, kv_head, row, call.kv_len, static)
     live = whole.bounds[KINDS]
     entries_in_tile: tl.constexpr = static.inner // static.subtile
     per_split = tl.cdiv(live, results.splits * entries_in_tile) * entries_in_tile
