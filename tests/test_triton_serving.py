@@ -1,9 +1,10 @@
-"""The paths that only Triton has for serving: float8 keys and values, and split keys under many queries.
+"""The paths that only Triton has for serving: float8 keys and values, split keys under many queries, and page tables.
 
 Runs on a GPU, or, through `test_triton_interpreted.py`, on the CPU.
 """
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -11,15 +12,17 @@ from hypothesis import strategies as st
 from oracle import check
 from random_attention import cases
 from test_random_attention import PLAIN, try_cases
-from test_serving_packed import fixed_shapes, slanted  # noqa: F401
+from test_serving_packed import Batch, fixed_shapes, slanted  # noqa: F401
 from test_serving_step import Server, attend_to_picks
 from test_triton import IS_INTERPRETED, backend, check_forward, gpu, launched, on_a_card, pytestmark  # noqa: F401
 from variations import drawn, indexed
 
 import pliant
-from pliant.backends import triton
+from pliant import masks
+from pliant.backends import plans, triton
 from pliant.backends.triton import launch, passes
-from pliant.serving import step
+from pliant.compiler import dense
+from pliant.serving import gathering, layouts, step
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -177,3 +180,71 @@ def test_latent_decoding_in_float8(float8, keys_read):
     k = k.to(E4M3)
     check_forward(float8, q, k, k[..., :512])
     assert [key.dtype for key in keys_read] == [E4M3]
+
+
+# ---- Page tables. In a `Batch`, every slot without a token is NaN, and every unused page number is junk.
+
+MIX = [1, 20, 0, 4, 1], [300, 170, 50, 33, 0]  # new tokens, and all tokens
+STRIDES = {"slots": (0, 1, 2, 3), "heads": (0, 2, 1, 3), "heads first": (2, 0, 1, 3)}
+
+
+def reads_only(pool, keys):
+    return {key.data_ptr() for key in keys} == {pool.data_ptr()}
+
+
+@pytest.mark.usefixtures("fixed_shapes")
+@pytest.mark.parametrize(("page_size", "order"), [(16, "slots"), (16, "heads"), (1, "slots"), (200, "heads first")])
+def test_pages_are_read_where_they_lie(backend, keys_read, page_size, order):
+    batch, back = Batch(backend, *MIX, page_size), torch.tensor(STRIDES[order]).argsort().tolist()
+    pools = [pool.permute(STRIDES[order]).contiguous().permute(back) for pool in batch.pools]
+    mods = {"score_mod": slanted, "sinks": backend.randn(4)}
+    batch.check(batch.attend(pools, **mods), **mods)
+    assert reads_only(pools[0], keys_read)
+
+
+@pytest.mark.usefixtures("fixed_shapes")
+@pytest.mark.parametrize("counts", [[1, 1], [260, 40]], ids=str)
+def test_rows_of_single_tokens_and_of_long_chunks_follow_the_table(backend, keys_read, counts):
+    batch, window = Batch(backend, counts, [290, 131], tokens=sum(counts)), masks.window(140)
+    batch.table[1, :2], batch.keys[1][:, :32] = batch.table[0, 0], batch.keys[0][:, :16].repeat(1, 2, 1, 1)
+    batch.check(batch.attend(mask_mod=window), mask_mod=window)
+    assert reads_only(batch.pools, keys_read)
+
+
+@pytest.mark.usefixtures("fixed_shapes")
+def test_float8_pages(float8, keys_read, monkeypatch):
+    if IS_INTERPRETED:
+        monkeypatch.setattr(gathering, "card_reads", lambda pool: True)
+    batch = Batch(float8, *MIX)
+    batch.keys, pools = [x.to(E4M3).to(x.dtype) for x in batch.keys], batch.pools.to(E4M3)
+    batch.check(batch.attend(pools))
+    assert reads_only(pools, keys_read)
+
+
+@pytest.mark.usefixtures("fixed_shapes")
+@pytest.mark.parametrize("page", [-1, 10**6])
+def test_a_page_out_of_range_is_never_read(backend, monkeypatch, page):
+    monkeypatch.setattr(plans, "raises_on", lambda device: False)
+    monkeypatch.setattr(dense, "raises_on", lambda device: False)
+    batch, window = Batch(backend, *MIX), masks.window(280)
+    batch.table[0, 0] = page
+    batch.check(batch.attend(mask_mod=window), mask_mod=window)
+    assert batch.attend()[0].isnan().flatten(1).any(1).nonzero().tolist() == [[0]]
+
+
+@pytest.mark.usefixtures("fixed_shapes")
+def test_a_pass_that_cannot_follow_the_table_gathers(backend, keys_read):
+    batch, sinks = Batch(backend, *MIX), backend.randn(4).requires_grad_()
+    batch.check([x.detach() for x in batch.attend(sinks=sinks)], sinks=sinks.detach())
+    batch.check(batch.attend([pool.mT.contiguous().mT for pool in batch.pools]))
+    assert keys_read and all(key.shape[2] == batch.table.shape[1] * 16 for key in keys_read)
+
+
+@pytest.mark.usefixtures("fixed_shapes")
+def test_a_single_token_in_a_wide_row_has_full_blocks(backend):
+    """Were the row's padding hidden, every tile would pay for the mask."""
+    batch = Batch(backend, [1, 20], [256, 20])
+    with mock.patch.object(layouts, "check_call", wraps=layouts.check_call) as check_call:
+        batch.attend()
+    mask = check_call.call_args.args[4]
+    assert mask.shape[2] > 1 and mask.full_kv_num_blocks[0, 0].tolist() == [2] and not mask.kv_num_blocks[0].any()

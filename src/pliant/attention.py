@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import validation
-from .backends.spec import Outputs, Settings
+from .backends.spec import Outputs, PageTable, Settings
 from .options import AuxRequest, FlexKernelOptions, as_requested
 from .sparsity.combinators import ScoreMod
 from .sparsity.lists import is_indexed
@@ -119,11 +119,17 @@ def check_call(
     dropout_p: float = 0.0,
     sinks: Tensor | None = None,
     softmax: bool = True,
+    table: PageTable | None = None,
 ) -> Call:
-    """Checks the arguments of `flex_attention`. Shapes come first, so that an oversized call allocates nothing."""
+    """Checks the arguments of `flex_attention`. Shapes come first, so that an oversized call allocates nothing.
+
+    With a `table`, the key and the value are pools of pages, and there must be a block mask.
+    """
     validation.check_types(query, key, value, score_mod)
-    q_shape, k_shape = query.shape, key.shape
-    validation.check_shapes(q_shape, k_shape, value.shape, enable_gqa, block_mask)
+    q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
+    if table is not None:
+        k_shape, v_shape = table.shape_of(key), table.shape_of(value)
+    validation.check_shapes(q_shape, k_shape, v_shape, enable_gqa, block_mask)
     query, key, value = validation.in_one_dtype(query, key, value)
     backend, autotune = validation.checked_options(kernel_options) if kernel_options else ("AUTO", None)
     wants_lse, wants_max = (
@@ -141,4 +147,5 @@ def check_call(
     blocks = validation.checked_mask(block_mask, q_shape, k_shape, query.device)
     of_mask = blocks.block_size, blocks.unbuilt, True, is_indexed(block_mask)
     settings = Settings(backend, autotune, wants_lse, wants_max, *of_mask, bool(softmax))
-    return Call(query, key, value, scale, score_mod, block_mask.mask_mod, blocks, settings, dropout_p, sinks)
+    mods = score_mod, block_mask.mask_mod
+    return Call(query, key, value, scale, *mods, blocks, settings, dropout_p, sinks, None, table)

@@ -41,6 +41,7 @@ from .spec import (
     Trained,
     Upstream,
     default_scale,
+    key_length,
 )
 from .tensor_spec import TensorSpec, layout_of
 
@@ -139,7 +140,7 @@ def completed(settings: Settings, inputs: Inputs) -> Inputs:
         inputs = inputs._replace(mask=inputs.mask.contiguous())
     elif inputs.mask is not None and inputs.tiles is None:
         assert settings.block_size is not None
-        extents = *inputs.query.shape[:3], inputs.key.shape[2]
+        extents = *inputs.query.shape[:3], key_length(inputs.key, inputs.table)
         inputs = inputs._replace(tiles=tile_map_of(inputs.mask, extents, settings.block_size, inputs.query.device))
     if inputs.sinks is not None and not inputs.sinks.is_contiguous():
         inputs = inputs._replace(sinks=inputs.sinks.contiguous())
@@ -155,9 +156,10 @@ def specify(settings: Settings, inputs: Inputs) -> Spec:
 
 def _fields(settings: Settings, inputs: Inputs, trained: Trained | None, upstream: Any) -> tuple[Any, ...]:
     """Returns the fields of a `Spec`, in plain tuples. Named ones would take longer to make than to look up."""
-    query, key, value, _, _, mask, scale, dropout_p, tiles, trace = inputs
+    query, key, value, _, _, mask, scale, dropout_p, table, tiles, trace = inputs
     q, k, dtype = layout_of(query), layout_of(key), query.dtype
-    (batch, heads, q_len, _), kv_len = q[0], k[0][2]
+    table_width = 0 if table is None else table.pages.shape[1]
+    (batch, heads, q_len, _), kv_len = q[0], k[0][2] * (table_width or 1)
     program, parameter_places = program_for(trace, (batch, heads, q_len, kv_len))
     is_large = q_len > _SHORT_ROW < kv_len and batch * heads * q_len * kv_len >= _MANY_SCORES
     counts: tuple[Any, ...] = ()
@@ -185,6 +187,7 @@ def _fields(settings: Settings, inputs: Inputs, trained: Trained | None, upstrea
         counts,
         None,
         None if key.dtype is dtype else key.dtype,
+        table_width,
     )
 
 
@@ -274,7 +277,7 @@ def _composed(spec: Spec, backend: Backend, choose: Choose) -> Plan:
 
 
 def _copies_keys(spec: Spec, backend: Any) -> bool:
-    return spec.float8 is not None and not (backend.NAME in _READ_STORED_KEYS and backend.reads_as_stored(spec))
+    return spec.has_stored_keys and not (backend.NAME in _READ_STORED_KEYS and backend.reads_as_stored(spec))
 
 
 def _sums_captures_apart(spec: Spec, backend: Backend) -> bool:

@@ -38,6 +38,20 @@ class Settings(NamedTuple):
     weights: str = ""  # "pair", "key" or "index" in a pass that gives the weights. Its value is its key
 
 
+class PageTable(NamedTuple):
+    """Where each batch entry's keys lie, if the key and the value are pools `[pages, Hkv, page size, D or Dv]`.
+
+    A slot past an entry's length, or in a page that is out of range, reads as zeros. It is for the mask to hide it.
+    """
+
+    pages: Tensor  # [B, width], contiguous int32
+    lengths: Tensor  # [B], likewise
+
+    def shape_of(self, pool: Tensor) -> torch.Size:
+        """Returns the shape that the keys or the values would have without pages."""
+        return torch.Size([len(self.pages), pool.shape[1], key_length(pool, self), pool.shape[3]])
+
+
 class Inputs(NamedTuple):
     """The arguments of a call that kernels read. Tensors come first. They have any strides, and share one device.
 
@@ -52,6 +66,7 @@ class Inputs(NamedTuple):
         mask: a block mask's flat planes, for tracers and transforms to see. A plan reads them as `tiles`. Or else an
             index mask's entries, as `sparsity/entries.py` describes them, and then there are no `tiles`.
         scale: None, for the default, only while the head size is symbolic.
+        table: makes the key and the value pools of pages. It gets no further than a forward pass without an operator.
         trace: of the mods, with their captures and numbers. Between operators it is still text, a `Serial`.
     """
 
@@ -63,6 +78,7 @@ class Inputs(NamedTuple):
     mask: Tensor | None = None
     scale: Any = None
     dropout_p: float = 0.0
+    table: PageTable | None = None
     tiles: TileMap | None = None
     trace: Any = None
 
@@ -173,6 +189,7 @@ class Spec(NamedTuple):
     tile_counts: tuple[TileCount, ...] = ()  # in a large call whose mask might gain by `retiling`
     order: TokenOrder | None = None  # of both the queries and the keys, if a back end has chosen one
     float8: torch.dtype | None = None  # of the keys and the values, if they are not of `dtype`
+    table_width: int = 0  # the pages of a batch entry, if the key and the value are pools
 
     @property
     def variations(self) -> list[str]:
@@ -187,7 +204,11 @@ class Spec(NamedTuple):
         batch, heads, q_len, _ = self.query.shape
         if self.order is not None:
             return batch, heads, self.order.padded_length, self.order.padded_length
-        return batch, heads, q_len, self.key.shape[2]
+        return batch, heads, q_len, self.key.shape[2] * (self.table_width or 1)
+
+    @property
+    def has_stored_keys(self) -> bool:
+        return self.float8 is not None or self.table_width > 0
 
     @property
     def group(self) -> int:
@@ -249,6 +270,10 @@ class Backend(Protocol):
 
     def listing(self, spec: Spec) -> Listing | None:
         """Returns what it generates from the mods for the forward pass, if anything."""
+
+
+def key_length(key: Tensor, table: PageTable | None) -> int:
+    return key.shape[2] if table is None else key.shape[2] * table.pages.shape[1]
 
 
 def score_type(dtype: torch.dtype) -> torch.dtype:

@@ -1,11 +1,12 @@
 """Chooses whether kernels read pages where they lie, and otherwise copies the sequences' tokens end to end."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..backends.stored_keys import card_reads
 from .key_map import TILE_KEYS
 from .ragged import can_size_by_values, edges_of, locate
 
@@ -15,9 +16,20 @@ _PAGES_WORTH_A_TOKEN = 16  # a row's mask takes about as long over this many pag
 def reads_in_place(pools: Sequence[Tensor], dtype: torch.dtype) -> bool:
     """Returns whether queries of `dtype` can read `[pages, page size, heads, head size]` pools without a copy.
 
-    Kernels follow no page table. They take a pool as one row of slots, and skip the tiles that a mask hides.
+    They then take a pool as one row of slots, and skip the tiles that a mask hides.
     """
     return all(pool.dtype == dtype and dtype.itemsize > 1 and _is_one_row(pool) for pool in pools)
+
+
+def follows_a_table(query: Tensor, pools: Sequence[Tensor], kernel_options: Mapping[str, Any] | None) -> bool:
+    """Returns whether Triton would run the call, and could find each key through a page table."""
+    backend, kind = (kernel_options or {}).get("BACKEND", "AUTO"), query.device.type
+    is_triton = backend in ("TRITON", "TRITON_DECODE") or (backend == "AUTO" and kind == "cuda")
+    if not is_triton or torch.compiler.is_compiling():
+        return False
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
+    is_read = lambda pool: pool.dtype == dtype != torch.float64 or card_reads(pool)  # or it would be converted whole
+    return all(map(is_read, pools)) and pools[0].dtype == pools[1].dtype and len(pools[0]) < 2**31
 
 
 def suits_a_mask(table: Tensor, pages: int, page_size: int) -> bool:

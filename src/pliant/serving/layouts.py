@@ -1,4 +1,4 @@
-"""The two ways in which many sequences become one call of `flex_attention`.
+"""The ways in which many sequences become one call of `flex_attention`.
 
 Each turns mods in a sequence's own positions into mods over the call's indices.
 """
@@ -10,17 +10,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..attention import flex_attention
+from ..attention import attend as attend_to_call
+from ..attention import check_call, flex_attention
+from ..backends.spec import PageTable
 from ..create import create_block_mask, create_index_mask
+from ..options import as_requested
 from ..sparsity.block_mask import BlockMask
 from ..sparsity.combinators import MaskMod, ScoreMod
 from ..sparsity.tile_map import compact, unflattened, unpack_planes
-from .key_map import KeyMap
+from .key_map import TILE_KEYS, KeyMap
 from .ragged import locate
-from .rows import Rows
+from .rows import Indices, Rows
 
 _QUERY_BLOCK = 128
-Indices = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 class OneRow(NamedTuple):
@@ -66,14 +68,14 @@ class ManyRows(NamedTuple):
     keys: KeyMap
 
     def indices(self, row: Tensor, h: Tensor, q_idx: Tensor, slot: Tensor) -> Indices:
-        return self._indices(row, h, q_idx, self.keys.position(row, slot))
+        return self.rows.indices(row, h, q_idx, self.keys.position(row, slot))
 
     def block_mask(self, mask_mod: MaskMod, heads: int | None) -> BlockMask:
         """Classifies each row's own pages, and maps those to the slots. So the mod never runs over a whole pool."""
         rows, keys = self.rows, self.keys
 
         def over_own_pages(row: Tensor, h: Tensor, q_idx: Tensor, index: Tensor) -> Tensor:
-            return self.is_visible(mask_mod, row, h, q_idx, keys.position_in_own_pages(row, index))
+            return rows.is_visible(mask_mod, row, h, q_idx, keys.position_in_own_pages(row, index))
 
         # The extra page is past every sequence's end, and so is hidden. It stands for the pages of other sequences.
         lengths = rows.width, (keys.max_pages + 1) * keys.page_size
@@ -97,18 +99,11 @@ class ManyRows(NamedTuple):
         entries = torch.where(is_token, slots // size, -1)
         return create_index_mask(entries, keys.slots, BLOCK_SIZE=size, mask_mod=MaskOverSlots(self, mask_mod))
 
-    def is_visible(self, mask_mod: MaskMod, row: Tensor, h: Tensor, q_idx: Tensor, position: Tensor) -> Tensor:
-        indices, end = self._indices(row, h, q_idx, position), self.rows.ends[row]
-        return (indices[2] < end) & (position >= 0) & (position < end) & mask_mod(*indices)
-
     def arrange(self, query: Tensor) -> Tensor:
         return self.rows.arrange(query)
 
     def restore(self, result: Tensor) -> Tensor:
         return self.rows.restore(result)
-
-    def _indices(self, row: Tensor, h: Tensor, q_idx: Tensor, position: Tensor) -> Indices:
-        return self.rows.sequences[row].long(), h, self.rows.starts[row].long() + q_idx, position
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,10 +114,33 @@ class MaskOverSlots:
     mask_mod: MaskMod
 
     def __call__(self, row: Tensor, h: Tensor, q_idx: Tensor, slot: Tensor) -> Tensor:
-        return self.layout.is_visible(self.mask_mod, row, h, q_idx, self.layout.keys.position(row, slot))
+        return self.layout.rows.is_visible(self.mask_mod, row, h, q_idx, self.layout.keys.position(row, slot))
 
 
-Layout = OneRow | ManyRows
+class PagedRows(NamedTuple):
+    """A batch of rows of queries, each with a row of a page table. To the call, a key's index is its position."""
+
+    rows: Rows
+    table: PageTable
+    page_size: int
+
+    def indices(self, row: Tensor, h: Tensor, q_idx: Tensor, position: Tensor) -> Indices:
+        return self.rows.indices(row, h, q_idx, position)
+
+    def block_mask(self, mask_mod: MaskMod, heads: int | None) -> BlockMask:
+        rows, (count, pages) = self.rows, self.table.pages.shape
+        is_visible = lambda *at: rows.is_visible(mask_mod, *at)
+        lengths, block_size = (rows.width, pages * self.page_size), (min(rows.width, _QUERY_BLOCK), TILE_KEYS)
+        return create_block_mask(is_visible, count, heads, *lengths, rows.ends.device, block_size)
+
+    def arrange(self, query: Tensor) -> Tensor:
+        return self.rows.arrange(query)
+
+    def restore(self, result: Tensor) -> Tensor:
+        return self.rows.restore(result)
+
+
+Layout = OneRow | ManyRows | PagedRows
 
 
 def attend(
@@ -135,8 +153,14 @@ def attend(
     return_lse: bool,
     **options: Any,
 ) -> Any:
-    """Calls `flex_attention` on keys and values of the shape `[slots, heads, head size]`."""
+    """Attends to keys and values of the shape `[slots, heads, head size]`, or in pages for `PagedRows`."""
     mod = (lambda score, *at: score_mod(score, *layout.indices(*at))) if callable(score_mod) else score_mod
-    tensors = layout.arrange(query), key.transpose(0, 1)[None], value.transpose(0, 1)[None]
-    result = flex_attention(*tensors, mod, block_mask, enable_gqa=True, return_lse=return_lse, **options)
+    query, options = layout.arrange(query), options | {"enable_gqa": True, "return_lse": return_lse}
+    if isinstance(layout, PagedRows):
+        pools = key.transpose(1, 2), value.transpose(1, 2)
+        call = check_call(query, *pools, mod, block_mask, table=layout.table, **options)
+        result = as_requested(attend_to_call(call), query.dtype, return_lse, None)
+    else:
+        pools = key.transpose(0, 1)[None], value.transpose(0, 1)[None]
+        result = flex_attention(query, *pools, mod, block_mask, **options)
     return (layout.restore(result[0]), layout.restore(result[1])) if return_lse else layout.restore(result)

@@ -6,13 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backends.spec import PageTable
 from ..sparsity.block_mask import BlockMask
 from ..sparsity.combinators import MaskMod
 from ..sparsity.tile_map import ceil_div
 from . import layouts
-from .gathering import Gather, gather_pages, gather_prefixes, pages_in_use, reads_in_place, suits_a_mask
+from .gathering import (
+    Gather,
+    follows_a_table,
+    gather_pages,
+    gather_prefixes,
+    pages_in_use,
+    reads_in_place,
+    suits_a_mask,
+)
 from .key_map import map_packed, map_pool
-from .layouts import Layout, ManyRows, one_row
+from .layouts import Layout, ManyRows, PagedRows, one_row
 from .ragged import can_read, can_size_by_values
 from .rows import cut_into_rows
 from .sequences import Sequences
@@ -61,6 +70,8 @@ class PackedCall:
 
     def _attend_in_place(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Any:
         """Returns None if the pages must be gathered instead."""
+        if self.table is not None and self.longest and follows_a_table(query, (key, value), options["kernel_options"]):
+            return layouts.attend(*self._masked("table", self._through_table), query, key, value, **options)
         if not self._can_try_in_place(key, value, query.dtype):
             return None
         masked = self._masked("pool", self._over_pool)
@@ -91,6 +102,12 @@ class PackedCall:
         elif self.gather is None:
             self.gather = gather_prefixes(self.key_edges, self.lengths, self.pool_shape[0])
         return self.gather
+
+    def _through_table(self) -> PagedRows:
+        assert self.table is not None
+        rows = cut_into_rows(self.query_edges, self.lengths, self.tokens)
+        table = PageTable(self.table.int()[rows.sequences].contiguous(), rows.ends.int())
+        return PagedRows(rows, table, self.pool_shape[1])
 
     def _over_pool(self) -> ManyRows:
         assert self.table is not None

@@ -9,11 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..sparsity.combinators import MaskMod
 from .ragged import can_size_by_values, edges_of, locate
 
 _CPU_WIDTHS = 1, 4, 16, 64, 256, 1024
 _ROW_COST = 4  # reading a row's keys takes a CPU about as long as computing this many queries
 _NARROWEST_CHUNK = 16  # on a GPU; in narrower rows a chunk's tiles would be too short for the tensor cores
+
+Indices = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 class Rows(NamedTuple):
@@ -31,6 +34,20 @@ class Rows(NamedTuple):
     ends: Tensor
     tokens: Tensor | None = None
     places: Tensor | None = None
+
+    def indices(self, row: Tensor, h: Tensor, q_idx: Tensor, position: Tensor) -> Indices:
+        """For use in a mod. Returns the arguments of the caller's mods.
+
+        A packed row's padding repeats its last query. Were it hidden instead, none of the row's blocks would be full.
+        """
+        q_idx = self.starts[row].long() + q_idx
+        q_idx = q_idx if self.places is None else torch.minimum(q_idx, self.ends[row].long() - 1)
+        return self.sequences[row].long(), h, q_idx, position
+
+    def is_visible(self, mask_mod: MaskMod, row: Tensor, h: Tensor, q_idx: Tensor, position: Tensor) -> Tensor:
+        indices, end = self.indices(row, h, q_idx, position), self.ends[row]
+        is_query = self.places is not None or indices[2] < end
+        return is_query & (position >= 0) & (position < end) & mask_mod(*indices)
 
     def arrange(self, query: Tensor) -> Tensor:
         """Returns the caller's queries as `[rows, heads, width, D]`."""

@@ -55,7 +55,7 @@ def attention_weights(lse: Tensor, per: str, *rest: Any) -> Tensor:
 def _parsed(x: Arguments) -> tuple[Settings, Inputs]:
     trace = on_device(serial.load(serial.Serial(x.program, x.captures, x.integers, x.scalars)), x.query.device)
     rate = 0.0 if x.seeds is None else max(1 - 1 / x.gain, 2**-40) if x.keep_below else 1.0  # seeds mean a rate above 0
-    inputs = Inputs(x.query, x.key, x.value, x.sinks, x.seeds, x.planes, x.scale, rate, None, trace)
+    inputs = Inputs(x.query, x.key, x.value, x.sinks, x.seeds, x.planes, x.scale, rate, trace=trace)
     return _settings(x.settings, tuple(x.block_size)), inputs
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..backends import dropout, plans
 from ..backends.differentiation import Differentiation, Step
 from ..backends.spec import SINKS, TENSORS, Gradients, Inputs, Outputs, Settings, Trained, Upstream
+from ..backends.stored_keys import as_plain
 from ..compiler.trace import serial
 from ..torch_internals import are_plain, is_transforming
 from . import operators
@@ -23,6 +24,8 @@ def forward(settings: Settings, inputs: Inputs, trained: Trained | None = None) 
     if are_plain(inputs[:TENSORS] + inputs.trace.captures):
         return plans.forward(settings, inputs, trained)
     check_local(inputs.trace.captures)
+    if inputs.table is not None:  # the operator takes none
+        inputs = as_plain(inputs)
     out, lse, max_scores = operators.attention(*_as_arguments(settings, inputs))
     return Outputs(out, lse, max_scores if settings.wants_max else None)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..backends import plans
 from ..backends.dropout import draw_seeds
 from ..backends.reference import softmax, uncompiled
-from ..backends.spec import Inputs, Outputs, Settings, default_scale, score_type
+from ..backends.spec import Inputs, Outputs, PageTable, Settings, default_scale, key_length, score_type
 from ..backends.stored_keys import as_plain
 from ..compiler.binding import on_device
 from ..compiler.dense import DenseMod, warn_untraceable
@@ -33,6 +33,7 @@ class Call(NamedTuple):
     dropout_p: float = 0.0
     sinks: Tensor | None = None
     lse: Tensor | None = None  # in a call for the weights, which then take the place of the output
+    table: PageTable | None = None
 
 
 @hidden_from_dynamo
@@ -58,7 +59,7 @@ def attend(call: Call, seeds: Tensor | None = None) -> Outputs:
 
 def traced(call: Call, seeds: Tensor | None = None) -> Inputs:
     """Raises `UntraceableError` for a mod that is outside the mod language."""
-    query, key, value, scale, score_mod, mask_mod, blocks, _, dropout_p, sinks, _ = call
+    query, key, value, scale, score_mod, mask_mod, blocks, _, dropout_p, sinks, _, table = call
     if scale is None and type(width := query.shape[3]) is int:
         scale = default_scale(width)
     elif type(scale) is torch.SymFloat:
@@ -66,11 +67,10 @@ def traced(call: Call, seeds: Tensor | None = None) -> Inputs:
     mods = trace(score_mod, mask_mod, score_type(query.dtype), query.device)
     if mods.captures:
         mods = on_device(mods, query.device)
-    if blocks is None:
-        return Inputs(query, key, value, sinks, seeds, None, scale, float(dropout_p), None, mods)
-    if len(blocks.tensors) > 1:
-        blocks = as_planes(blocks, (query.shape[2], key.shape[2]))
-    return Inputs(query, key, value, sinks, seeds, blocks.tensors[0], scale, float(dropout_p), blocks.tiles, mods)
+    if blocks is not None and len(blocks.tensors) > 1:
+        blocks = as_planes(blocks, (query.shape[2], key_length(key, table)))
+    mask, tiles = (None, None) if blocks is None else (blocks.tensors[0], blocks.tiles)
+    return Inputs(query, key, value, sinks, seeds, mask, scale, float(dropout_p), table, tiles, mods)
 
 
 def _attend_sharded(call: Call, seeds: Tensor | None) -> Outputs:

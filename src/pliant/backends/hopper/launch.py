@@ -69,7 +69,7 @@ class Launch:
 
     def __call__(self, stream: cuda.Stream, inputs: Inputs, values: dict[str, Any]) -> None:
         """Adds the common arguments to `values`. Each buffer has a name here, so that it lasts until the launch."""
-        query, key, value, _, seeds, _, _, dropout_p, tiles, trace = inputs
+        query, key, value, _, seeds, _, _, dropout_p, _, tiles, trace = inputs
         values["schedule.ticket"], _ticket = ticket_for(stream)
         values["query.address"] = query.data_ptr()
         values["key.address"] = key.data_ptr()

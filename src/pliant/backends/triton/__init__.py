@@ -52,14 +52,14 @@ def _splits_keys(most_queries: int, spec: Spec) -> bool:
 
 def reads_as_stored(spec: Spec) -> bool:
     """Returns whether the kernels take the keys and the values as `stored_keys.py` describes them."""
-    return _suits_stored_keys(spec) and _passes().has_float8(spec.device)
+    return _suits_stored_keys(spec) and (spec.float8 is None or _passes().has_float8(spec.device))
 
 
 def _suits_stored_keys(spec: Spec) -> bool:
     """Without a softmax, weights could overflow the float16 in which they meet float8 values."""
     if not stored_keys.are_worth_reading(spec) or fits_one_tile(spec) or not spec.settings.softmax:
         return False
-    return is_addressable(spec.key, 1) and is_addressable(spec.value, 1)
+    return all(is_addressable(x, (spec.float8 or spec.dtype).itemsize) for x in (spec.key, spec.value))
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from ..spec import Choose, Inputs, Spec
 from ..tensor_spec import ALIGNMENT, TensorSpec
 from .kernels.dropout import Dropout
 from .kernels.forward import Operands
+from .kernels.pages import PagedView
 from .kernels.rows import View
 from .kernels.streaming import Streaming
 from .kernels.sweep import Call
@@ -92,7 +93,10 @@ class Launch:
         if self.variation.value_is_key and inputs.value.data_ptr() != inputs.key.data_ptr():
             return self._with_values_apart(inputs, *own)
         (query, key, value), mods, rate = self.steps, self.spec.mods(inputs), inputs.dropout_p
-        operands = Operands(View(inputs.query, *query), View(inputs.key, *key), View(inputs.value, *value))
+        keys: Any = View(inputs.key, *key)
+        if inputs.table is not None:
+            keys = PagedView._make((*keys, *inputs.table, self.spec.table_width, self.spec.key.shape[0]))
+        operands = Operands(View(inputs.query, *query), keys, View(inputs.value, *value))
         drops: Any = 0 if inputs.seeds is None else Dropout(inputs.seeds, dropout.keep_below(rate), dropout.gain(rate))
         mask = self._mask(inputs)
         call = Call(*self.sizes, inputs.scale, pack_captures(mods.captures, mods.parameters), drops, *mask)

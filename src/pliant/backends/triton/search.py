@@ -22,6 +22,7 @@ from . import tilings, varied_tilings
 from .kernels import backward, forward, streaming, tangents, weights
 from .kernels.dropout import Dropout
 from .kernels.gathered import Lists, Readers
+from .kernels.pages import PagedView
 from .kernels.rows import View
 from .kernels.schedule import Blocks, Schedule
 from .kernels.sweep import Call
@@ -104,18 +105,12 @@ class Search(NamedTuple):
         stored = self._replace(program=dataclasses.replace(self.program, folds_base=True))
         digest = hashlib.sha256(as_stored(stored._mods().functions.source).encode()).hexdigest()[:32]
         extras = [name for name, is_present in self.extras._asdict().items() if is_present]
+        extras += self.variation.names()
         kinds, work = [self.kind], self.kind.work
         if work.role is Role.DECODE and work.tallest > _TALLEST_IN_OLD_RECORDS:
             kinds.append(self.kind._replace(work=work._replace(tallest=_TALLEST_IN_OLD_RECORDS)))
         for kind in kinds:
-            yield (
-                self.gpu.chip.name,
-                triton.__version__,
-                digest,
-                as_stored(repr(kind)),
-                *extras,
-                *self.variation.names(),
-            )
+            yield self.gpu.chip.name, triton.__version__, digest, as_stored(repr(kind)), *extras
 
     def candidates(self) -> list[Tiling]:
         work, chip = self.kind.work, self.gpu.chip
@@ -138,7 +133,7 @@ class Search(NamedTuple):
         widths, variation = (work.qk_width, work.v_width), vars(self.variation)
         static = Constants(*mods[:3], *widths, *masking, kind.wide, self._precision(), *sides, *policies, **variation)
         arguments = *self._example_operands(), self._example_call(), static
-        options = Options(config.warps, config.stages, mods.may_fuse, static.starts_early)
+        options = Options(config.warps, self._stages(config), mods.may_fuse, static.starts_early)
         return self.gpu.kernel(self._function(), arguments, options), static
 
     def _function(self) -> Any:
@@ -149,6 +144,10 @@ class Search(NamedTuple):
             return tangents.push_tangents
         return forward.attend_to_entries if variation.entry_size and role is Role.DECODE else _KERNELS[role]
 
+    def _stages(self, config: Tiling) -> int:
+        """NVIDIA's pipeline shares its stages between the load from a page table and the loads that depend on it."""
+        return 2 * config.stages - 1 if self.variation.page_size and self.gpu.has_ptx else config.stages
+
     def _transposes(self, config: Tiling) -> bool:
         return varied_tilings.transposes(config, self.kind.work, self.variation, self.gpu.chip)
 
@@ -156,8 +155,7 @@ class Search(NamedTuple):
         """Returns arguments of the types that launches will have."""
         kind, floats = self.kind, pointer_to(torch.float32)
         view = View(pointer_to(kind.dtype), 0, 0, 0)
-        dtype = next((x for x, name in FLOAT8.items() if name == self.variation.float8), kind.dtype)
-        operands = forward.Operands(view, *[View(pointer_to(dtype), 0, 0, 0)] * 2)
+        operands = forward.Operands(view, *self._example_keys())
         results, steps = example_results(torch.float32 if kind.is_split else kind.dtype), streaming.Streaming(0)
         incoming, terms = backward.Incoming(view, view, floats, floats, 0), backward.RowTerms(floats, floats)
         total, sums = pointer_to(torch.int64) if self.extras.has_fixed_point_totals else floats, View(floats, 0, 0, 0)
@@ -179,6 +177,11 @@ class Search(NamedTuple):
             case Role.STREAMING_FORWARD:
                 return operands, results, steps
         return operands, incoming, operands, totals, steps
+
+    def _example_keys(self) -> tuple[Any, View]:
+        dtype = next((x for x, name in FLOAT8.items() if name == self.variation.float8), self.kind.dtype)
+        view, words = View(pointer_to(dtype), 0, 0, 0), pointer_to(torch.int32)
+        return PagedView(*view, words, words, 0, 0) if self.variation.page_size else view, view
 
     def _example_call(self) -> Call:
         words, program = pointer_to(torch.int32), self.program

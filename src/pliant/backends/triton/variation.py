@@ -30,6 +30,7 @@ class Variation:
     value_is_key: bool = False  # whether the values are the keys' first columns, and need no load of their own
     scheduled_queries: int = 0  # in a row of the schedule, if a pass with split keys has more than one such row
     float8: str = ""  # the format of the keys and the values, if they are widened on the chip
+    page_size: int = 0  # if they are found through a page table
 
     @classmethod
     def of(cls, spec: Spec, role: Role) -> "Variation":
@@ -50,6 +51,7 @@ class Variation:
             value_is_key=(role is not Role.KEY_GRADIENTS if size else role is Role.DECODE) and _looks_like_a_view(spec),
             scheduled_queries=LONGEST_SIDE if is_long else 0,
             float8=FLOAT8[spec.float8] if spec.float8 else "",
+            page_size=spec.key.shape[2] if spec.table_width else 0,
         )
 
     def names(self) -> list[str]:

@@ -21,8 +21,8 @@ def fitting(work: Work, variation: Variation, chip: Chip, heft: int, trains_capt
     like = _usual_work(work, variation)
     usual = [x for x in tilings.ranked(like, chip, heft, trains_captures) if tilings.fits(x, like, chip)]
     if like == work and not variation.entry_size:
-        is_decoding_on_hopper = work.role is Role.DECODE and _has_wgmma(work.itemsize, chip) and heft < _HEAVY_MODS
-        return list(dict.fromkeys([*(_decoding(work, variation, heft) if is_decoding_on_hopper else ()), *usual]))
+        first = _serving(work, variation, heft) if _has_wgmma(work.itemsize, chip) and heft < _HEAVY_MODS else []
+        return list(dict.fromkeys([*first, *usual]))
     first = _gathering(work, variation, chip) if variation.entry_size else []
     widest = 32 if variation.adds_to_keys else 64  # an address for each lane takes registers that no estimate counts
     usual = [x for x in usual if x.inner <= widest]
@@ -67,9 +67,12 @@ def _has_wgmma(itemsize: int, chip: Chip) -> bool:
     return chip.target.arch == 90 and itemsize == 2
 
 
-def _decoding(work: Work, variation: Variation, heft: int) -> list[Tiling]:
+def _serving(work: Work, variation: Variation, heft: int) -> list[Tiling]:
     """Returns the tilings that go before the usual ones, on Hopper."""
     width = max(work.columns)
+    if work.role is not Role.DECODE:  # more rows share the work of finding and widening a tile
+        tall, is_stored = Tiling(128, 64, 8, 3), variation.page_size or variation.float8
+        return [tall] if is_stored and width <= 128 and not work.straddles(tall) else []
     if work.tallest == LONGEST_SIDE and width <= 64:
         return [Tiling(128, 64, 4, 3)]
     if work.tallest == LONGEST_SIDE:  # 128 keys leave no register for a mod

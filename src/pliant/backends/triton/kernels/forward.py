@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ....runtime.triton_launcher import Int32, Pointer
-from . import float8, rows
+from . import float8, pages, rows
 from .dropout import pattern_of, regained, thinned
 from .gathered import entries_of, split_of
 from .normaliser import where_shown
@@ -21,7 +21,7 @@ LN2 = tl.constexpr(math.log(2))
 
 class Operands(NamedTuple):
     query: View
-    key: View
+    key: View  # or a `PagedView`
     value: View
 
 
@@ -78,7 +78,11 @@ def meet_keys(state: tl.tuple, held: tl.tuple, tile: Tile, kind: tl.constexpr, s
     peak, total, weighted = state
     inputs, call, own, query, unit, pattern = held
     kv, exists = tile.positions[:, None], tile.exists[:, None]
-    key = rows.load(rows_at(inputs.key, own.b, own.kv_head, kv, static.wide), exists, static.qk_width)
+    source = own
+    if static.page_size:
+        page, kv, exists = pages.locate(inputs.key, own.b, kv, exists, static)
+        source = Queries(page, own.kv_head, own.h, own.q, own.exists)
+    key = rows.load(rows_at(inputs.key, source.b, own.kv_head, kv, static.wide), exists, static.qk_width)
     key = _as_operand(key, query[0].dtype, static)
     at = Position(own.b, own.h, own.q, tile.positions[None, :])
     products = rows.all_pairs(query, key, static)
@@ -95,7 +99,7 @@ def meet_keys(state: tl.tuple, held: tl.tuple, tile: Tile, kind: tl.constexpr, s
     else:
         weights = where_shown(logits, logits)
 
-    value = values_of(inputs, own, key, kv, exists, static)
+    value = values_of(inputs, source, key, kv, exists, static)
     kept = thinned(weights, pattern, at, static)
     if static.softmax:
         weighted = rows.add_weighted(rows.scaled(weighted, shrink[:, None]), kept, value, static)
