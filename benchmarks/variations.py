@@ -1,4 +1,4 @@
-"""Times index masks, weights, tangents, softmax=False and vmap on a GPU, where no peer runs.
+"""Times index masks, weights, tangents, softmax=False, vmap, and latent and float8 decoding, where no peer runs.
 
 A row gives TFLOP/s, or its speed over pliant's own plain call.
 """
@@ -7,6 +7,7 @@ import argparse
 import functools
 
 import torch
+from paged import graph_of
 from tables import row, table
 from timing import median_milliseconds
 
@@ -73,7 +74,27 @@ def per_sample():
     return {"gradients of 64 samples": (ours, functools.partial(gradients, *inputs))}
 
 
-WORKLOADS = {x.__name__: x for x in (index_blocks, index_latent, sigmoid, tangent, key_weights, per_sample)}
+def decoding(query, key, value):
+    return functools.partial(pliant.flex_attention, query.detach(), key.detach(), value.detach(), enable_gqa=True)
+
+
+def latent_decoding():
+    query, key = *randn(64, 128, 1, 576), *randn(64, 1, 4096, 576)
+    ours, flops = decoding(query, key, key[..., :512]), 2 * (576 + 512) * 64 * 128 * 4096
+    return {"eager": (ours, flops), "from a CUDA graph": (graph_of(ours), flops)}
+
+
+def fp8_cache():
+    (query,), cache = randn(32, 32, 1, 128), [x.to(torch.float8_e4m3fn) for x in randn(32, 8, 8192, 128, count=2)]
+    ours, plain = decoding(query, *cache), decoding(query, *[x.to(query.dtype) for x in cache])
+    torch.testing.assert_close(ours(), plain(), atol=2e-3, rtol=2e-2)
+    return {"eager": (ours, plain), "from a CUDA graph": (graph_of(ours), graph_of(plain))}
+
+
+WORKLOADS = {
+    x.__name__: x
+    for x in (index_blocks, index_latent, sigmoid, tangent, key_weights, per_sample, latent_decoding, fp8_cache)
+}
 
 
 def measure(call, yardstick) -> tuple[str, str]:
