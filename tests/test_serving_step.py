@@ -163,6 +163,16 @@ def test_a_float8_step_copies_only_its_tokens():
     assert given[0].shape[2] == 21
 
 
+def test_a_scaled_float8_step_compiles_whole(usual_backend):
+    server, counts = Server(usual_backend, "float8"), {"a": 3, "b": 1}
+    server.run({"a": 40, "b": 20})
+    step, tensors = Step(server.cache, 2, 6, packed=True), server.inputs(counts, 6)
+    step.plan(counts)
+    step.append(*tensors[1:], 1)
+    attend = torch.compile(lambda q: step.attend(q, step.block_mask(), 1), fullgraph=True, backend="aot_eager")
+    server.check(counts, step.positions, attend(tensors[0]), *tensors)
+
+
 def test_float8_saturates(device):
     cache = PagedCache(
         1, 16, max_length=1, kv_heads=1, head_size=16, dtype=FLOAT8["dtype"], value_scale=0.5, device=device
