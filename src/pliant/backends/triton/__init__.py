@@ -43,7 +43,9 @@ def beats_hopper(spec: Spec) -> bool:
 
 def _has_few_tiles(spec: Spec) -> bool:
     batch, heads, q_len, kv_len = spec.extents
-    return kv_len >= _MANY_KEYS and batch * heads // spec.group * ceil_div(spec.group * q_len, 128) <= _FEW_TILES
+    tiles = batch * heads // spec.group * ceil_div(spec.group * q_len, 128)
+    has_few_splits = 2 * tiles > _FEW_TILES  # which save less, so that it takes more keys to repay the merge
+    return tiles <= _FEW_TILES and kv_len >= (2 * _MANY_KEYS if has_few_splits else _MANY_KEYS)
 
 
 def _splits_keys(most_queries: int, spec: Spec) -> bool:
