@@ -86,7 +86,7 @@ class QuantizingLaunch:
         workspace = inputs.query.new_empty(sum(self.floats), dtype=torch.float32)
         balances, queries, keys, falls_back = map(Tensor.data_ptr, workspace.split(self.floats))
         found = within("z", balances=balances, query_scales=queries, key_scales=keys, falls_back=falls_back)
-        for name, given, copy in zip(_NAMES, inputs, copies, strict=False):
+        for name, given, copy in zip(_NAMES, inputs[:3], copies, strict=True):
             found |= {f"{name}.data": given.data_ptr(), f"{name}_copy.data": copy.data_ptr()}
         if self.spec.order is not None:
             found["order.tokens"] = retiling.tokens_of(inputs).data_ptr()
