@@ -23,6 +23,12 @@ NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GP
 NEEDS_HOPPER = [pytest.mark.gpu, pytest.mark.skipif(not HAS_HOPPER, reason="needs a Hopper GPU")]
 
 
+def on_hopper(test):
+    for mark in NEEDS_HOPPER:
+        test = mark(test)
+    return test
+
+
 class Backend(NamedTuple):
     name: str
     device: str

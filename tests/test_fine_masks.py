@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from conftest import HALF_DTYPES, NEEDS_HOPPER, Backend
+from conftest import HALF_DTYPES, Backend, on_hopper
 from hopper_stand_in import hopper_card
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -21,12 +21,6 @@ from pliant.sparsity import tile_counts
 from pliant.sparsity.token_order import Region, TokenOrder
 
 HOPPER = Backend("FLASH", "cuda", HALF_DTYPES)
-
-
-def on_hopper(test):
-    for mark in NEEDS_HOPPER:
-        test = mark(test)
-    return test
 
 
 def image(columns, reach=3, text=0):

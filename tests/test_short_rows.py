@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from conftest import HALF_DTYPES, IS_INTERPRETED, NEEDS_GPU, NEEDS_HOPPER, Backend
+from conftest import HALF_DTYPES, IS_INTERPRETED, NEEDS_GPU, Backend, on_hopper
 from hypothesis import strategies as st
 from oracle import assert_accurate, check, dense_attention, outputs_and_gradients
 from random_attention import cases, deterministic
@@ -126,12 +126,6 @@ def test_some_of_a_rows_keys_get_their_own_gradients(triton, q_len):
 # ---- Hopper
 
 hopper = Backend("FLASH", "cuda", HALF_DTYPES)
-
-
-def on_hopper(test):
-    for mark in NEEDS_HOPPER:
-        test = mark(test)
-    return test
 
 
 def owns_heads():

@@ -35,6 +35,7 @@ def flex_attention(
     dropout_p: float = ...,
     sinks: Tensor | None = ...,
     softmax: bool = ...,
+    quantize: bool = ...,
 ) -> Tensor: ...
 
 
@@ -54,6 +55,7 @@ def flex_attention(
     dropout_p: float = ...,
     sinks: Tensor | None = ...,
     softmax: bool = ...,
+    quantize: bool = ...,
 ) -> Any: ...
 
 
@@ -72,6 +74,7 @@ def flex_attention(
     dropout_p: float = 0.0,
     sinks: Tensor | None = None,
     softmax: bool = True,
+    quantize: bool = False,
 ) -> Any:
     """`softmax(mask(score_mod(query @ key.mT * scale))) @ value`, fused, and differentiable in the mods' tensors too.
 
@@ -88,12 +91,14 @@ def flex_attention(
             whenever it is not 0, so pass 0 for evaluation.
         sinks: `[Hq]`, a logit for each head that joins the softmax's denominator and lse, and carries no value.
         softmax: if false, the weights are what `score_mod` returns. A hidden position, or a score of `-inf`, weighs 0.
+        quantize: lets the forward pass multiply in 8 bits, which is faster and less accurate. Inputs that are all
+            `float8_e4m3fn` are then read where they lie. `explain` says whether a call would take that kernel.
 
     Returns:
         The output `[B, Hq, Lq, Dv]`, in the query's dimension order. With `return_aux`, `(output, AuxOutput)`.
     """
     arguments = query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options
-    call = check_call(*arguments, return_aux, dropout_p, sinks, softmax)
+    call = check_call(*arguments, return_aux, dropout_p, sinks, softmax, quantize)
     return as_requested(attend(call), query.dtype, return_lse, return_aux)
 
 
@@ -119,6 +124,7 @@ def check_call(
     dropout_p: float = 0.0,
     sinks: Tensor | None = None,
     softmax: bool = True,
+    quantize: bool = False,
     table: PageTable | None = None,
 ) -> Call:
     """Checks the arguments of `flex_attention`. Shapes come first, so that an oversized call allocates nothing.
@@ -130,7 +136,7 @@ def check_call(
     if table is not None:
         k_shape, v_shape = table.shape_of(key), table.shape_of(value)
     validation.check_shapes(q_shape, k_shape, v_shape, enable_gqa, block_mask)
-    query, key, value = validation.in_one_dtype(query, key, value)
+    query, key, value = validation.in_one_dtype(query, key, value, quantize)
     backend, autotune = validation.checked_options(kernel_options) if kernel_options else ("AUTO", None)
     wants_lse, wants_max = (
         (bool(return_lse), False) if return_aux is None else validation.checked_aux(return_aux, return_lse)
@@ -142,10 +148,10 @@ def check_call(
     if not softmax:
         validation.check_needs_no_softmax(wants_lse, wants_max, sinks)
     if block_mask is None:
-        settings = Settings(backend, autotune, wants_lse, wants_max, softmax=bool(softmax))
+        settings = Settings(backend, autotune, wants_lse, wants_max, softmax=bool(softmax), quantize=bool(quantize))
         return Call(query, key, value, scale, score_mod, None, None, settings, dropout_p, sinks)
     blocks = validation.checked_mask(block_mask, q_shape, k_shape, query.device)
     of_mask = blocks.block_size, blocks.unbuilt, True, is_indexed(block_mask)
-    settings = Settings(backend, autotune, wants_lse, wants_max, *of_mask, bool(softmax))
+    settings = Settings(backend, autotune, wants_lse, wants_max, *of_mask, bool(softmax), bool(quantize))
     mods = score_mod, block_mask.mask_mod
     return Call(query, key, value, scale, *mods, blocks, settings, dropout_p, sinks, None, table)

@@ -9,7 +9,7 @@ import torch
 from torch import Size, Tensor
 
 from .backends.plans import BACKEND_NAMES
-from .backends.spec import score_type
+from .backends.spec import result_type, score_type
 from .backends.stored_keys import FLOAT8
 from .compiler.limits import check_extents
 from .errors import LengthMismatchError
@@ -56,8 +56,11 @@ def check_shapes(q: Size, k: Size, v: Size, enable_gqa: bool, mask: Any = None) 
     raise ValueError(f"{cause}; got query {tuple(q)}, key {tuple(k)} and value {tuple(v)}")
 
 
-def in_one_dtype(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Applies autocast, and widens keys and values of lower precision than the query, unless both are one float8."""
+def in_one_dtype(query: Tensor, key: Tensor, value: Tensor, quantize: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Applies autocast, and widens keys and values of lower precision than the query, unless both are one float8.
+
+    A float8 query is widened too, unless the call may multiply in 8 bits.
+    """
     device = query.device
     if key.device != device or value.device != device:
         raise ValueError(f"query, key and value must be on one device, got {device}, {key.device} and {value.device}")
@@ -68,6 +71,8 @@ def in_one_dtype(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Ten
         key, value = (key, value) if _are_float8(key, value) else (_autocast(key, target), _autocast(value, target))
     dtype = query.dtype
     if key.dtype == value.dtype == dtype and dtype.is_floating_point and dtype.itemsize > 1:
+        return query, key, value
+    if quantize and key.dtype == dtype and _are_float8(key, value):
         return query, key, value
     return _widened(query, key, value)
 
@@ -81,7 +86,7 @@ def _widened(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor,
             "query, key and value must have one floating-point dtype, or key and value a narrower one; got "
             f"{dtype}, {key.dtype} and {value.dtype}"
         )
-    dtype = dtype if dtype.itemsize > 1 else torch.bfloat16
+    dtype = result_type(dtype)
     if _are_float8(key, value):
         return query.to(dtype), key, value
     return query.to(dtype), key.to(dtype), value.to(dtype)

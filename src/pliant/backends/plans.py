@@ -42,6 +42,7 @@ from .spec import (
     Upstream,
     default_scale,
     key_length,
+    result_type,
 )
 from .tensor_spec import TensorSpec, layout_of
 
@@ -59,7 +60,6 @@ _PREFERRED = {  # by device type, best first
 }
 _STREAMING = "hopper", "triton"  # the back ends to which `streaming` applies
 _SHORT_ROW, _MANY_SCORES = 1024, 2**28  # of a call whose mask is worth a count of its tiles
-_READ_STORED_KEYS = "triton", "triton_decode"  # which have `reads_as_stored`
 BACKEND_NAMES = ("AUTO", *_MODULES)
 
 # Many specs share a kernel. Where none could be built, the reason is kept, so that each does not compile in vain.
@@ -157,7 +157,7 @@ def specify(settings: Settings, inputs: Inputs) -> Spec:
 def _fields(settings: Settings, inputs: Inputs, trained: Trained | None, upstream: Any) -> tuple[Any, ...]:
     """Returns the fields of a `Spec`, in plain tuples. Named ones would take longer to make than to look up."""
     query, key, value, _, _, mask, scale, dropout_p, table, tiles, trace = inputs
-    q, k, dtype = layout_of(query), layout_of(key), query.dtype
+    q, k, dtype = layout_of(query), layout_of(key), result_type(query.dtype)
     table_width = 0 if table is None else table.pages.shape[1]
     (batch, heads, q_len, _), kv_len = q[0], k[0][2] * (table_width or 1)
     program, parameter_places = program_for(trace, (batch, heads, q_len, kv_len))
@@ -188,6 +188,7 @@ def _fields(settings: Settings, inputs: Inputs, trained: Trained | None, upstrea
         None,
         None if key.dtype is dtype else key.dtype,
         table_width,
+        query.dtype is not dtype,
     )
 
 
@@ -277,7 +278,7 @@ def _composed(spec: Spec, backend: Backend, choose: Choose) -> Plan:
 
 
 def _copies_keys(spec: Spec, backend: Any) -> bool:
-    return spec.has_stored_keys and not (backend.NAME in _READ_STORED_KEYS and backend.reads_as_stored(spec))
+    return spec.has_stored_keys and not (hasattr(backend, "reads_as_stored") and backend.reads_as_stored(spec))
 
 
 def _sums_captures_apart(spec: Spec, backend: Backend) -> bool:

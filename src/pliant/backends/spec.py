@@ -35,6 +35,7 @@ class Settings(NamedTuple):
     has_all_keys: bool = True  # false if the backward pass is given the output and lse of longer rows
     is_indexed: bool = False  # whether the mask is an index mask. Its `block_size` is then (1, the keys of an entry)
     softmax: bool = True  # if false, a modified score is its weight, and `-inf` weighs 0. There are then no sinks
+    quantize: bool = False  # whether a forward pass may multiply in 8 bits
     weights: str = ""  # "pair", "key" or "index" in a pass that gives the weights. Its value is its key
 
 
@@ -56,7 +57,7 @@ class Inputs(NamedTuple):
     """The arguments of a call that kernels read. Tensors come first. They have any strides, and share one device.
 
     Attributes:
-        query: `[B, Hq, Lq, D]`.
+        query: `[B, Hq, Lq, D]`. A forward pass that may quantize may be given it in the keys' float8.
         key: `[B or 1, Hkv, Lkv, D]` of the query's dtype, where `Hkv` divides `Hq`. A forward pass may be given it as
             `stored_keys.py` describes.
         value: `[B or 1, Hkv, Lkv, Dv]`, likewise.
@@ -190,6 +191,7 @@ class Spec(NamedTuple):
     order: TokenOrder | None = None  # of both the queries and the keys, if a back end has chosen one
     float8: torch.dtype | None = None  # of the keys and the values, if they are not of `dtype`
     table_width: int = 0  # the pages of a batch entry, if the key and the value are pools
+    has_float8_query: bool = False
 
     @property
     def variations(self) -> list[str]:
@@ -255,6 +257,7 @@ class Backend(Protocol):
     """A module with these names. Only `reference` is given a spec with an empty dimension.
 
     One that uses `retiling` also has `cheapest_count(spec)`, which returns its choice among the spec's `tile_counts`.
+    One with an 8-bit kernel has `why_not_quantized(spec)`, and one that takes `stored_keys` has `reads_as_stored(spec)`.
     """
 
     NAME: str
@@ -278,6 +281,11 @@ def key_length(key: Tensor, table: PageTable | None) -> int:
 
 def score_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def result_type(dtype: torch.dtype) -> torch.dtype:
+    """Returns the dtype of a plan's output, given the query's."""
+    return torch.bfloat16 if dtype.itemsize == 1 else dtype
 
 
 def coarse_lse(dtype: torch.dtype) -> float:

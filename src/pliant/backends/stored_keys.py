@@ -1,6 +1,6 @@
 """Keys and values as a cache stores them: in float8, in the pages of a `PageTable`, or both.
 
-Only Triton's forward kernels read those where they lie. Every other pass is given plain copies.
+Only Triton's forward kernels and Hopper's 8-bit one read those where they lie. Every other pass is given plain copies.
 """
 
 import math
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import cuda
-from .spec import PageTable, Spec
+from .spec import PageTable, Spec, result_type
 from .tensor_spec import ALIGNMENT
 
 FLOAT8 = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}  # and their names in PTX
@@ -21,7 +21,9 @@ _Call = TypeVar("_Call", bound=Any)
 
 def as_plain(call: _Call) -> _Call:
     """Returns a `Call` or `Inputs` whose keys and values have no pages, and the query's dtype. It is differentiable."""
-    dtype = call.query.dtype
+    dtype = result_type(call.query.dtype)
+    if call.query.dtype != dtype:
+        call = call._replace(query=call.query.to(dtype))
     if call.table is not None:
         key, value = (_gathered(pool, call.table, dtype) for pool in (call.key, call.value))
         return call._replace(key=key, value=value, table=None)
@@ -39,7 +41,9 @@ def _gathered(pool: Tensor, table: PageTable, dtype: torch.dtype) -> Tensor:
 
 def are_worth_reading(spec: Spec) -> bool:
     """Returns whether the keys are stored, and better read so. Many queries repay converting float8 once."""
-    return spec.table_width > 0 or (spec.float8 is not None and math.prod(spec.key.shape) > math.prod(spec.query.shape))
+    if spec.float8 is None or spec.table_width:
+        return spec.table_width > 0
+    return not spec.has_float8_query and math.prod(spec.key.shape) > math.prod(spec.query.shape)
 
 
 def card_reads(pool: Tensor) -> bool:

@@ -94,6 +94,7 @@ class ContextParallel:
         dropout_p: float = 0.0,
         sinks: Tensor | None = None,
         softmax: bool = True,
+        quantize: bool = False,
     ) -> Any:
         """Runs `pliant.flex_attention` on this rank's shards, and returns its shard of the result.
 
@@ -103,7 +104,7 @@ class ContextParallel:
         """
         with together(self._group, self._device) as facts:
             arguments = query, key, value, score_mod, None, scale, enable_gqa, False, kernel_options
-            call = as_plain(check_call(*arguments, return_aux, dropout_p, sinks, softmax))
+            call = as_plain(check_call(*arguments, return_aux, dropout_p, sinks, softmax, quantize))
             attention = Attention(self._checked(call), self._lengths, self._shard, self._group)
             facts.update(self._facts | _facts_of(attention))
         with together(self._group, self._device):

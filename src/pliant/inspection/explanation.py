@@ -32,7 +32,7 @@ class Explanation:
 
     Attributes:
         backend: of the forward pass: `hopper`, `triton`, `triton_decode`, `cpu` or `reference`.
-        declined: why each preferred back end, or the `compiler`, declined the call.
+        declined: why each preferred back end, or the `compiler`, declined the call, and why it would not `quantize`.
         score_mod, mask_mod: as simplified. None if the mods cannot be compiled.
         captures: the tensors that the formulas call `t0`, `t1` and so on.
         skipped, partial, full: shares of the mask's blocks, which sum to 1.
@@ -87,10 +87,11 @@ def explain(
     dropout_p: float = 0.0,
     sinks: Tensor | None = None,
     softmax: bool = True,
+    quantize: bool = False,
 ) -> Explanation:
     """Says what `flex_attention` would do with these arguments, without building or running its kernel."""
     arguments = query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options
-    call = check_call(*arguments, return_aux, dropout_p, sinks, softmax)
+    call = check_call(*arguments, return_aux, dropout_p, sinks, softmax, quantize)
     check_local([query])
     try:
         spec, inputs = specified(call)
@@ -99,6 +100,8 @@ def explain(
         return Explanation(reference.NAME, {"compiler": f"it cannot compile {error}"}, None, None, (), *census, None)
     declined: dict[str, str] = {}
     backend = next(plans.candidates(spec, declined))
+    if quantize and (reason := _why_not_quantized(spec, backend)):
+        declined["quantize"] = f"it computes in {8 * spec.dtype.itemsize} bits, since {reason}"
     program, captures, parameters = spec.mods(inputs)
     score, mask = (formula_of(root, parameters) for root in (program.score, program.visible))
     listing = backend.listing(spec)
@@ -107,6 +110,12 @@ def explain(
     kernels = {name: f"{x.NAME}: {plans.described(spec, x)}" for name, (spec, x) in passes.items()}
     visible = {name: _visible_share(*chosen, census) for name, chosen in passes.items()}
     return Explanation(backend.NAME, declined, score, mask, captures, *census, source, kernels, visible)
+
+
+def _why_not_quantized(spec: Spec, backend: Backend) -> str | None:
+    if hasattr(backend, "why_not_quantized"):
+        return backend.why_not_quantized(spec)
+    return f"the {backend.NAME} back end has no 8-bit kernel"
 
 
 def _visible_share(spec: Spec, backend: Backend, census: Census) -> float:

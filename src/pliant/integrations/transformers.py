@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -27,13 +28,16 @@ __all__ = ["register"]
 _HIDDEN = torch.finfo(torch.float16).min
 
 
-def register() -> None:
-    """Makes `attn_implementation="pliant"` known to transformers."""
+def register(*, quantize: bool = False) -> None:
+    """Makes `attn_implementation="pliant"` known to transformers.
+
+    Its layers pass `quantize` to `flex_attention`, in every model, until this is called again.
+    """
     try:
         from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
     except ImportError as error:
         raise ImportError("this needs the transformers package: pip install 'pliant[transformers]'") from error
-    AttentionInterface.register(NAME, _attend)
+    AttentionInterface.register(NAME, functools.partial(_attend, quantize=True) if quantize else _attend)
     AttentionMaskInterface.register(NAME, build_mask)
     install_hooks(PreTrainedModel)
     admit_pliant()
@@ -56,6 +60,7 @@ def _attend(
     block_indices: Tensor | None = None,
     kernel_options: Any = None,
     output_attentions: bool | None = None,
+    quantize: bool = False,
     **extras: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output as `[B, Lq, H, Dv]`, and the weights if `output_attentions` asks for them.
@@ -70,6 +75,7 @@ def _attend(
         # The engine's cache breaks the graph at each layer anyway, and outside one the layers can share a plan.
         attend = torch.compiler.disable(attend_packed) if torch.compiler.is_compiling() else attend_packed
         return attend(module, query, key, value, extras, unsupported, options), None
+    options["quantize"] = quantize
     if query.shape[0] < key.shape[0]:  # learned queries
         query = query.expand(key.shape[0], -1, -1, -1)
     mask, biases = _mask_and_biases(attention_mask, query, key, _is_causal(module) if is_causal is None else is_causal)

@@ -44,8 +44,10 @@ pack_lists = _define("pack_lists", "(Tensor[] lists, SymInt[] extents, SymInt[] 
 @attention.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The third result is the rows' maxima if the settings ask for them, and otherwise holds nothing of use."""
+    from ..backends.spec import result_type
     from .unbacked import empty_in_order_of
 
+    query = query.to(result_type(query.dtype))
     lse = query.new_empty(query.shape[:3], dtype=torch.promote_types(query.dtype, torch.float32))
     return empty_in_order_of(query, (*query.shape[:3], value.shape[3])), lse, torch.empty_like(lse)
 

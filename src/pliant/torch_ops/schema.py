@@ -10,7 +10,7 @@ INPUTS = (
     "Tensor? sinks=None, Tensor? seeds=None, int keep_below=0, float gain=1.0"
 )
 UPSTREAM = "Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, int[] trained"
-STORED_SETTINGS = "unbuilt", "wants_max", "has_all_keys", "is_indexed", "softmax"
+STORED_SETTINGS = "unbuilt", "wants_max", "has_all_keys", "is_indexed", "softmax", "quantize"
 
 
 class Arguments(NamedTuple):

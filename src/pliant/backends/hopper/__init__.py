@@ -3,15 +3,15 @@
 import torch
 
 from ...runtime import cuda
+from ...sparsity.tile_counts import TileCount
 from .. import retiling
-from ..aligned import on_aligned_rows
+from ..aligned import is_addressable, on_aligned_rows
 from ..spec import Choose, Listing, Plan, Spec
+from . import fine_masks, quantized
 from .backward import Backward, compile_ahead
 from .config import MAX_MOD_SIZE, MAX_WIDTH, HeadsConfig, ResidentBiasConfig, heads_of, size_of
-from .fine_masks import cheapest_count
 from .forward import Forward, forward_launch
-from .quantized import QuantizingLaunch, why_not
-from .search import backward_search, forward_search
+from .search import backward_search, forward_search, quantized_search
 
 NAME = "hopper"
 
@@ -40,13 +40,23 @@ def plan(spec: Spec, choose: Choose) -> Plan:
 
 
 def _forward(spec: Spec, choose: Choose) -> Plan:
-    if _quantizes(spec):
-        return Forward(spec, QuantizingLaunch(spec, choose))
+    if quantized.why_not(spec) is None:
+        return Forward(spec, quantized.launch(spec, choose))
     return Forward(spec, forward_launch(spec, choose(forward_search(spec))))
 
 
-def _quantizes(spec: Spec) -> bool:
-    return getattr(spec.settings, "quantize", False) and spec.upstream is None and why_not(spec) is None
+def why_not_quantized(spec: Spec) -> str | None:
+    return quantized.why_not(_retiled(spec))
+
+
+def reads_as_stored(spec: Spec) -> bool:
+    if not spec.has_float8_query or spec.float8 is not torch.float8_e4m3fn or why_not_quantized(spec):
+        return False
+    return all(is_addressable(x, itemsize=1) for x in (spec.query, spec.key, spec.value))
+
+
+def cheapest_count(spec: Spec) -> TileCount | None:
+    return fine_masks.cheapest_count(spec, may_quantize=quantized.why_never(spec) is None)
 
 
 def _retiled(spec: Spec) -> Spec:
@@ -55,9 +65,11 @@ def _retiled(spec: Spec) -> Spec:
 
 def describe(spec: Spec) -> str:
     spec = _retiled(spec)
-    config = (forward_search if spec.upstream is None else backward_search)(spec).candidates()[0]
+    is_quantized = quantized.why_not(spec) is None
+    search = backward_search if spec.upstream else quantized_search if is_quantized else forward_search
+    config = search(spec).candidates()[0]
     heads = f" in {heads_of(config)} heads" if heads_of(config) > 1 else ""
-    tiles = f"tiles of {config.tile_queries} queries{heads} by {config.tile_keys} keys"
+    tiles = f"{'8-bit ' * is_quantized}tiles of {config.tile_queries} queries{heads} by {config.tile_keys} keys"
     if spec.order is not None:
         return f"{tiles}, with the tokens in {spec.order.described()}"
     if isinstance(config, ResidentBiasConfig):

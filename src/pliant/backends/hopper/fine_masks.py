@@ -23,14 +23,17 @@ _FORWARD_COSTS: _Costs = {
     256: {_TALL: 1},
 }
 _BACKWARD_COSTS: _Costs = {64: {USUAL_TILE: 1, _SMALL: 1.15}, 128: {_WIDE: 1}, 256: {_SMALL: 1}}
+_QUANTIZED_COST = 0.8
 _ORDER_COST = 1.1  # so that an order is taken only if it clearly wins
 
 
-def cheapest_count(spec: Spec) -> TileCount | None:
+def cheapest_count(spec: Spec, may_quantize: bool = False) -> TileCount | None:
     """Returns the tiles and the order in which the pass should be quickest, if its mask has been counted."""
     width = max(spec.query.shape[3], spec.value.shape[3])
     by_width = _FORWARD_COSTS if spec.upstream is None else _BACKWARD_COSTS
     costs = next(costs for widest, costs in by_width.items() if width <= widest)
+    if may_quantize:
+        costs = costs | {USUAL_TILE: _QUANTIZED_COST}
     counts = [x for x in retiling.counts_for(spec) if x.tile in costs and (x.order is None or _may_reorder(spec))]
     return min(counts, key=lambda x: x.live * costs[x.tile] * (_ORDER_COST if x.order else 1), default=None)
 

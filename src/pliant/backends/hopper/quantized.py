@@ -26,17 +26,30 @@ _LEAST_QUERIES, _LEAST_KEYS = 1024, 2048  # with fewer, making the copies takes 
 
 
 def why_not(spec: Spec) -> str | None:
-    """Returns why a forward pass stays in 16 bits, as a clause."""
+    """Returns why a retiled spec stays in 16 bits, as a clause."""
+    reason = why_never(spec)
+    return reason or (None if tile_of(spec) in (None, USUAL_TILE) else "the mask gains more by small tiles")
+
+
+def why_never(spec: Spec) -> str | None:
+    """Returns why it would do so under any mask."""
     qk_width, v_width = spec.query.shape[3], spec.value.shape[3]
+    if not spec.settings.quantize or spec.upstream is not None:
+        return "only a forward pass is quantized, and only on request"
     if spec.has_dropout or not spec.settings.softmax:
         return f"there is no 8-bit kernel for {'dropout' if spec.has_dropout else 'softmax=False'}"
     if max(qk_width, v_width) <= 64:
         return "at this head size the exponentials set the pace, and not the products"
     if v_width > QUANTIZED_VALUES and v_width != 2 * QUANTIZED_VALUES:
         return f"there is no 8-bit kernel for values of size {v_width}"
-    if spec.extents[2] < _LEAST_QUERIES or spec.extents[3] < _LEAST_KEYS:
-        return "the call is too short to gain"
-    return "the mask gains more by small tiles" if (tile_of(spec) or USUAL_TILE)[0] < _TILE else None
+    is_short = spec.query.shape[2] < _LEAST_QUERIES or spec.key.shape[2] < _LEAST_KEYS
+    return "the call is too short to gain" if is_short else None
+
+
+def launch(spec: Spec, choose: Choose) -> "Float8Launch | QuantizingLaunch":
+    if not spec.has_float8_query:
+        return QuantizingLaunch(spec, choose)
+    return Float8Launch(spec, choose(quantized_search(spec, is_int8=False)), [spec.query, spec.key, spec.value])
 
 
 class Float8Launch:
