@@ -31,11 +31,13 @@ template <class T> MOD_FUNCTION T shift_right(T a, T by) {
   return a >> (ring(by) < 8 * sizeof(T) ? by : T(8 * sizeof(T) - 1));
 }
 
-// No divisor is zero. Dividing the most negative number by -1 would trap on x86.
+// No divisor is zero. Dividing the most negative number by -1 would trap on x86. A branch around the division would
+// keep a compiler from sharing it between the scores of a row, and a kernel would take a minute to compile.
+template <class T> MOD_FUNCTION T harmless(T divisor) { return divisor == -1 ? T(1) : divisor; }
 template <class T> MOD_FUNCTION T unsigned_divide(T a, T b) { return ring(a) / ring(b); }
 template <class T> MOD_FUNCTION T unsigned_remainder(T a, T b) { return ring(a) % ring(b); }
-template <class T> MOD_FUNCTION T truncate_divide(T a, T b) { return b == -1 ? neg(a) : a / b; }
-template <class T> MOD_FUNCTION T truncate_remainder(T a, T b) { return b == -1 ? 0 : a % b; }
+template <class T> MOD_FUNCTION T truncate_divide(T a, T b) { return (b == -1 ? neg(a) : a) / harmless(b); }
+template <class T> MOD_FUNCTION T truncate_remainder(T a, T b) { return a % harmless(b); }
 template <class T> MOD_FUNCTION bool rounds_down(T rest, T b) { return (rest != 0) & ((rest ^ b) < 0); }
 template <class T> MOD_FUNCTION T floor_divide(T a, T b) {
   return truncate_divide(a, b) - rounds_down(truncate_remainder(a, b), b);
