@@ -22,7 +22,8 @@ def prompts():
 def served(model, inputs, **changes):
     """The budget is below the longest prompt, so batches mix chunks with single tokens."""
     generation = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1)
-    sizes = {"page_size": 16, "num_blocks": 64, "max_batch_tokens": 32}
+    has_pages = hasattr(transformers.ContinuousBatchingConfig, "page_size")  # which 5.17 calls blocks
+    sizes = {"page_size" if has_pages else "block_size": 16, "num_blocks": 64, "max_batch_tokens": 32}
     results = model.generate_batch(inputs, generation, transformers.ContinuousBatchingConfig(**sizes | changes))
     errors = [result.error for result in results.values()]
     assert errors == [None] * len(inputs), errors
@@ -79,5 +80,5 @@ def test_other_implementations_are_treated_as_before():
     eager, inputs = twins("llama")[1], prompts()[:2]
     assert served(eager, inputs) == generated(eager, inputs)
     eager.set_attn_implementation("flex_attention")
-    with pytest.raises(ValueError, match="not supported for continuous batching"):
+    with pytest.raises(ValueError, match=r"flex_attention.* is not supported"):
         served(eager, inputs)

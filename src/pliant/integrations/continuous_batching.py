@@ -16,6 +16,8 @@ from .. import masks
 from ..serving.varlen import VarlenPlan
 from .model_hooks import NAME
 
+_SLIDING = "sliding_attention"
+
 
 def admit_pliant() -> None:
     """Keeps the engine from refusing pliant, or from switching to FlashAttention. Other models are left as they are."""
@@ -53,9 +55,14 @@ def attend_packed(
     for name, x in unsupported.items():
         if x is not None:
             raise NotImplementedError(f"pliant cannot combine continuous batching with the `{name}` of {layer}")
-    if not isinstance(batch["cu_seq_lens_k"], Tensor):  # the cache's `update` picks the layer's own from a dict
+    kv_edges = batch["cu_seq_lens_k"]
+    if "cache" in batch:  # transformers 5.17 leaves the update to the attention function
+        rows = batch["cache"].update(key, value, module.layer_idx, batch["read_index"], batch["write_index"])
+        key, value = (x.transpose(0, 1)[None] for x in rows)
+        kv_edges = kv_edges if isinstance(kv_edges, Tensor) else kv_edges[_layer_type(module)]
+    if not isinstance(kv_edges, Tensor):  # the cache's `update` picks the layer's own from a dict
         raise NotImplementedError(f"continuous batching needs each layer to update the cache, and {layer} does not")
-    plan = _plan_for(module, batch["cu_seq_lens_q"], batch["cu_seq_lens_k"])
+    plan = _plan_for(module, batch["cu_seq_lens_q"], kv_edges)
     return plan.attend(*(x[0].transpose(0, 1) for x in (query, key, value)), **options).contiguous()[None]
 
 
@@ -73,7 +80,11 @@ def _plan_for(module: Any, q_edges: Tensor, kv_edges: Any) -> VarlenPlan:
 
 
 def _new_plan(module: Any, q_edges: Tensor, kv_edges: Tensor) -> VarlenPlan:
-    """The window comes from the configuration, as the engine's does. Not every model passes it to attention."""
+    mask_mod = masks.window(module.config.sliding_window - 1) if _layer_type(module) == _SLIDING else masks.causal
+    return VarlenPlan(q_edges, kv_edges, mask_mod=mask_mod)
+
+
+def _layer_type(module: Any) -> str:
+    """It comes from the configuration, as the engine's does. Not every model passes its window to attention."""
     types, window = (getattr(module.config, name, None) for name in ("layer_types", "sliding_window"))
-    may_slide = types is None or types[module.layer_idx] == "sliding_attention"
-    return VarlenPlan(q_edges, kv_edges, mask_mod=masks.window(window - 1) if may_slide and window else masks.causal)
+    return _SLIDING if window and (types is None or types[module.layer_idx] == _SLIDING) else "full_attention"

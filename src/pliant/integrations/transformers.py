@@ -16,7 +16,7 @@ from ..sparsity.combinators import ScoreMod
 from ..weights import attention_weights
 from .broadcasting import element
 from .continuous_batching import admit_pliant, attend_packed
-from .lazy_mask import sparse_if_possible
+from .lazy_mask import LazyMask, sparse_if_possible
 from .model_hooks import NAME, install_hooks, is_recording_weights
 from .model_masks import build_mask
 from .shared_masks import causal_mask
@@ -69,6 +69,8 @@ def _attend(
     """
     options: Any = {"scale": scaling, "kernel_options": kernel_options, "dropout_p": dropout, "sinks": s_aux}
     if "read_index" in extras:  # only continuous batching passes it
+        if "cache" in extras and isinstance(attention_mask, LazyMask):  # 5.17 builds one, although it passes the edges
+            attention_mask = None
         unsupported = {"attention_mask": attention_mask, "position_bias": position_bias, "sinks": sinks}
         unsupported |= {"indices": indices, "block_indices": block_indices}
         options["score_mod"] = _score_mod(softcap, [])
