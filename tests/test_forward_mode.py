@@ -30,7 +30,7 @@ def test_captures_sinks_dropout_and_a_mask(varied, moved):
     q, k, v = varied.inputs(2, 4, 140, width=32, kv_heads=2)
     options = {"trained": tables(varied, 4), "sinks": varied.randn(4, dtype=torch.float32), "dropout_p": 0.25}
     mask_mod = lambda b, h, i, j: i - 3 * b >= j
-    check_tangents(varied, q, k[:1], v[:1, ..., :20], score_mod, mask_mod, moved=moved, block_size=64, **options)
+    check_tangents(varied, q, k[:1], v[:1, ..., :24], score_mod, mask_mod, moved=moved, block_size=64, **options)
 
 
 def test_without_softmax(varied):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import Backend
+from conftest import HALF_DTYPES, Backend, on_hopper
 from oracle import check
 
 import pliant
@@ -238,11 +238,16 @@ def test_values_and_derivatives(name):
 def test_every_back_end_speaks_the_language(backend, group):
     if (backend.name, group) == ("TRITON", "indexing"):
         pytest.skip("Triton takes minutes to compile this many gathers in one mod; the interpreter runs each of them")
+    if backend.name == "FLASH" and group != "manners":
+        pytest.skip("too large as one mod; the next test takes them one by one")
     dtype = torch.float32 if torch.float32 in backend.dtypes else backend.dtypes[0]
-    mods = list(GROUPS[group].values())
-    is_too_large = backend.name == "FLASH" and group != "manners"  # as one mod
-    for batch in [[mod] for mod in mods] if is_too_large else [mods]:
-        check_mods(backend, batch, dtype)
+    check_mods(backend, list(GROUPS[group].values()), dtype)
+
+
+@on_hopper
+@pytest.mark.parametrize("name", [name for group in ("operators", "functions", "indexing") for name in GROUPS[group]])
+def test_hopper_speaks_the_language(name):
+    check_mods(Backend("FLASH", "cuda", HALF_DTYPES), [MODS[name]], torch.bfloat16)
 
 
 def test_the_gradient_of_clamp_on_a_tie():

@@ -1,4 +1,4 @@
-"""The tilings of a `Variation`. Most are those of a usual kernel that holds as much. No timing has ranked them."""
+"""The tilings of a `Variation`. Most are those of a usual kernel that holds as much."""
 
 import itertools
 
@@ -13,6 +13,7 @@ _WGMMA_ROWS = 64
 _TILE_REGISTERS = 192  # of a thread, which leaves some for addresses and mods
 _WIDE = 512  # columns, from which a backward pass would spill with `_WGMMA_ROWS` of them gathered
 _LIGHT_MODS, _HEAVY_MODS = 4, 64  # operations on each score
+_WEIGHING = Tiling(128, 128, 4, 2)
 _SMALLEST = Tiling(16, 16, 4, 1)
 
 
@@ -20,6 +21,8 @@ def fitting(work: Work, variation: Variation, chip: Chip, heft: int, trains_capt
     """Returns the tilings that should fit, likeliest first."""
     like = _usual_work(work, variation)
     usual = [x for x in tilings.ranked(like, chip, heft, trains_captures) if tilings.fits(x, like, chip)]
+    if variation.weights == "key" and _weighs_on_hopper(work, chip, heft) and not variation.entry_size:
+        return list(dict.fromkeys([_WEIGHING, *usual]))
     if like == work and not variation.entry_size:
         first = _serving(work, variation, heft) if _has_wgmma(work.itemsize, chip) and heft < _HEAVY_MODS else []
         return list(dict.fromkeys([*first, *usual]))
@@ -65,6 +68,12 @@ def _usual_work(work: Work, variation: Variation) -> Work:
 
 def _has_wgmma(itemsize: int, chip: Chip) -> bool:
     return chip.target.arch == 90 and itemsize == 2
+
+
+def _weighs_on_hopper(work: Work, chip: Chip, heft: int) -> bool:
+    """Whether the scores of a `_WEIGHING` tile fit in the registers, as they do with no sums beside them."""
+    is_light = heft <= _LIGHT_MODS and work.columns[0] <= 128
+    return _has_wgmma(work.itemsize, chip) and is_light and not work.straddles(_WEIGHING)
 
 
 def _serving(work: Work, variation: Variation, heft: int) -> list[Tiling]:
