@@ -15,6 +15,11 @@ def e4m3(x: torch.Tensor) -> torch.Tensor:
     return x.clamp(-448, 448).to(torch.float8_e4m3fn).to(x.dtype)
 
 
+def _weights(exponents: torch.Tensor) -> torch.Tensor:
+    """Powers of two up to 448, by Schraudolph's approximation."""
+    return (8 * exponents + 126).round().clamp(min=0).to(torch.uint8).view(torch.float8_e4m3fn).float()
+
+
 def _steps(peaks: torch.Tensor, largest: int) -> torch.Tensor:
     return torch.where(peaks > 0, peaks / largest, 1)
 
@@ -50,7 +55,7 @@ def _attend_group(queries, key, value, scale, is_causal):
         scores = scores.masked_fill(torch.ones_like(scores[0], dtype=torch.bool).triu(1), -math.inf)
     tiles = pad(scores, (0, -len(key) % TILE), value=-math.inf).unflatten(-1, (-1, TILE))
     peaks = tiles.amax(-1, keepdim=True).clamp(min=-3e38)
-    weights = e4m3(256 * (tiles - peaks).exp()) * (peaks - peaks.amax(-2, keepdim=True)).exp()
+    weights = _weights((tiles - peaks) / math.log(2)) * (peaks - peaks.amax(-2, keepdim=True)).exp()
     weights = weights.flatten(-2)[..., : len(key)]
     return weights @ (e4m3(value / steps[2]) * steps[2]) / weights.sum(-1, keepdim=True)
 

@@ -1,7 +1,7 @@
 """Gives the speed and the error of `quantize=True`, beside pliant's 16-bit kernel.
 
-Without a Hopper GPU it gives the errors alone, of the same arithmetic in plain PyTorch. `--perplexity` always uses that,
-and downloads SmolLM2.
+Without a Hopper GPU it gives the errors alone, of the same arithmetic in plain PyTorch. `--perplexity` always uses
+that, and downloads SmolLM2.
 """
 
 import argparse

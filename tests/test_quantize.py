@@ -1,4 +1,4 @@
-"""`quantize=True`. Its error is held to that of rounding each input to float8 under one scale, and attending exactly."""
+"""`quantize=True`. The bar for its error is that of exact attention on inputs that are rounded to float8 by tensor."""
 
 import math
 
@@ -81,7 +81,7 @@ def test_it_is_never_chosen_unasked_and_float8_inputs_need_no_copy():
 
 
 @pytest.mark.parametrize(
-    ("call", "cause"), [({"length": 500}, "too short"), ({"width": 64}, "head size"), ({"dropout_p": 0.1}, "dropout")]
+    ("call", "cause"), [({"length": 500}, "too short"), ({"width": 32}, "head size"), ({"dropout_p": 0.1}, "dropout")]
 )
 def test_explain_says_why_a_call_stays_in_16_bits(call, cause):
     launched, reason = launches(torch.bfloat16, quantize=True, **call)
@@ -90,7 +90,7 @@ def test_explain_says_why_a_call_stays_in_16_bits(call, cause):
 
 @on_hopper
 @pytest.mark.parametrize("kind", eight_bits.INPUTS)
-@pytest.mark.parametrize("width", [128, 256])
+@pytest.mark.parametrize("width", [64, 128, 256])
 def test_the_error_is_within_the_bar(kind, width):
     tensors = eight_bits.drawn(kind, 2, 1100, 4000, "cuda", width)
     assert_within_the_bar(quantized(*tensors), tensors)
@@ -123,7 +123,7 @@ def test_a_strong_key_among_128k_is_retrieved_and_the_flat_tail_counts(dtype, sh
     k[0, 0, place], v[..., 0], v[0, 0, place, :2] = 1, 1, torch.tensor([0, 1])
     tensors, scale = [x.to("cuda", dtype) for x in (q, k, v)], math.log(length * share / (1 - share)) / 128
     exact = dense_attention(tensors[0].double()[:, :, :1], *[x.double() for x in tensors[1:]], scale=scale)[0]
-    assert exact[0, 0, 0, 1] == pytest.approx(share, abs=0.01)
+    assert float(exact[0, 0, 0, 1]) == pytest.approx(share, abs=0.01)
     torch.testing.assert_close(quantized(*tensors, scale=scale).double(), exact.expand_as(q), rtol=2**-4, atol=1e-3)
 
 
@@ -150,8 +150,8 @@ def test_blocks_of_zeros():
 
 
 @on_hopper
-def test_a_video_window_is_quantized_in_its_own_order():
-    tensors, mask_mod = HOPPER.inputs(1, 4, 8 * 32 * 32, width=128), pliant.masks.neighborhood((8, 32, 32), (5, 17, 17))
+def test_an_image_window_is_quantized_in_its_own_order():
+    tensors, mask_mod = HOPPER.inputs(1, 4, 8192, width=128), pliant.masks.neighborhood((16, 512), (9, 65))
     mask = pliant.create_block_mask(mask_mod, None, None, 8192, 8192)
     kernels = pliant.explain(*tensors, None, mask, quantize=True).kernels["forward"]
     assert "8-bit" in kernels and "patches" in kernels

@@ -79,12 +79,14 @@ class QuantizedConfig(NamedTuple):
     query_stages: int
     tile_queries: int = 128
     tile_keys: int = 128
-    overlaps_values: bool = True
+    overlaps_values: bool = False
 
     def shared_bytes(self, operands: Operands) -> int:
         qk = ceil_div(operands.qk_width, 128)
         rows = (self.query_stages * qk + 1) * 128 + self.stages * (128 * (qk + 1) + operands.v_width + 8)
-        return _with_the_rest(self, operands, rows, 8 * self.max_hoisted * _hoisted_length(128) + 32)
+        return _with_the_rest(
+            self, operands, rows, 8 * self.max_hoisted * _hoisted_length(128) + 256 * self.query_stages + 48
+        )
 
 
 class BackwardConfig(NamedTuple):

@@ -13,7 +13,7 @@ from .launch import STORED_ROWS, Launch
 from .schedule import query_schedule
 from .search import Loaded
 
-UNSCALED = within("scales", queries=0, keys=0, query_tiles=0, key_tiles=0)
+UNSCALED = within("scales", queries=0, keys=0, heads=0, kv_heads=0, query_tiles=0, key_tiles=0)
 
 
 def forward_launch(

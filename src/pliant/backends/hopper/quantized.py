@@ -21,6 +21,7 @@ from .tensor_maps import order_members, rows_members
 _THREADS = 256
 _BALANCE_FLOATS = 2 * 256
 _TILE = USUAL_TILE[0]
+_LEAST_WIDTH = 64
 _NAMES = "query", "key", "value"
 _LEAST_QUERIES, _LEAST_KEYS = 1024, 2048  # with fewer, making the copies takes longer than 8 bits save
 
@@ -38,8 +39,8 @@ def why_never(spec: Spec) -> str | None:
         return "only a forward pass is quantized, and only on request"
     if spec.has_dropout or not spec.settings.softmax:
         return f"there is no 8-bit kernel for {'dropout' if spec.has_dropout else 'softmax=False'}"
-    if max(qk_width, v_width) <= 64:
-        return "at this head size the exponentials set the pace, and not the products"
+    if qk_width < _LEAST_WIDTH:
+        return "at this head size the softmax sets the pace, and not the products"
     if v_width > QUANTIZED_VALUES and v_width != 2 * QUANTIZED_VALUES:
         return f"there is no 8-bit kernel for values of size {v_width}"
     is_short = spec.query.shape[2] < _LEAST_QUERIES or spec.key.shape[2] < _LEAST_KEYS
@@ -75,21 +76,25 @@ class QuantizingLaunch:
 
     def __init__(self, spec: Spec, choose: Choose) -> None:
         loaded, (batch, heads, q_len, kv_len) = choose(quantized_search(spec)), spec.extents
-        tiles = {"query_tiles": ceil_div(q_len, _TILE), "key_tiles": ceil_div(kv_len, _TILE)}
+        (kv_batch, kv_heads, *_), query_tiles, key_tiles = (
+            spec.key.shape,
+            ceil_div(q_len, _TILE),
+            ceil_div(kv_len, _TILE),
+        )
+        sizes = within("scales", heads=heads, kv_heads=kv_heads, query_tiles=query_tiles, key_tiles=key_tiles)
         self.spec, self.copies = spec, [_copy_of(x) for x in (spec.query, spec.key, spec.value)]
-        self.narrow = Float8Launch(spec, loaded, self.copies, within("scales", **tiles) | {"schedule.takes": 0})
+        self.narrow = Float8Launch(spec, loaded, self.copies, sizes | {"schedule.takes": 0})
         self.wide = forward_launch(spec, choose(forward_search(spec)), UNSCALED | {"schedule.takes": 1})
 
-        kv_slices = spec.key.shape[0] * spec.key.shape[1]
-        of_queries, of_keys = batch * heads * tiles["query_tiles"], kv_slices * tiles["key_tiles"]
-        self.floats = _BALANCE_FLOATS * kv_slices, 2 * _TILE * of_queries, 2 * of_keys, batch * heads
-        fixed, blocks = self._fixed(tiles), {"balance": kv_slices, "quantize": of_queries + 2 * of_keys}
+        kv_slices = kv_batch * kv_heads
+        of_queries, of_keys = batch * heads * query_tiles, kv_slices * key_tiles
+        self.floats = _BALANCE_FLOATS * kv_slices, 2 * _TILE * of_queries, 4 * of_keys, batch * heads
+        fixed, blocks = self._fixed() | sizes, {"balance": kv_slices, "quantize": of_queries + 2 * of_keys}
         self.kernels = [loaded.module.kernel(name, _THREADS).bound(count, fixed) for name, count in blocks.items()]
 
-    def _fixed(self, tiles: dict[str, int]) -> dict[str, Any]:
+    def _fixed(self) -> dict[str, Any]:
         spec = self.spec
-        (batch, heads, *_), (kv_batch, kv_heads, kv_len, _) = spec.query.shape, spec.key.shape
-        fixed = within("z", batch=batch, heads=heads, kv_batch=kv_batch, kv_heads=kv_heads, kv_len=kv_len, **tiles)
+        fixed = within("z", batch=spec.query.shape[0], kv_batch=spec.key.shape[0], kv_len=spec.key.shape[2])
         for name, copy in zip(_NAMES, self.copies, strict=True):
             fixed |= rows_members(name, getattr(spec, name)) | rows_members(f"{name}_copy", _in_pairs(copy))
         return fixed | order_members(spec)
@@ -98,14 +103,15 @@ class QuantizingLaunch:
         query, key, value = copies = [inputs.query.new_empty(_padded(x), dtype=torch.uint8) for x in self.copies]
         workspace = inputs.query.new_empty(sum(self.floats), dtype=torch.float32)
         balances, queries, keys, falls_back = map(Tensor.data_ptr, workspace.split(self.floats))
-        found = within("z", balances=balances, query_scales=queries, key_scales=keys, falls_back=falls_back)
+        scales = within("scales", queries=queries, keys=keys)
+        found = within("z", balances=balances, falls_back=falls_back) | scales
         for name, given, copy in zip(_NAMES, inputs[:3], copies, strict=True):
             found |= {f"{name}.data": given.data_ptr(), f"{name}_copy.data": copy.data_ptr()}
         if self.spec.order is not None:
             found["order.tokens"] = retiling.tokens_of(inputs).data_ptr()
         for kernel in self.kernels:
             kernel(stream, found)
-        values |= {"scales.queries": queries, "scales.keys": keys, "schedule.falls_back": falls_back}
+        values |= scales | {"schedule.falls_back": falls_back}
         self.narrow(stream, inputs._replace(query=query, key=key, value=value), values)
         self.wide(stream, inputs, values)
 

@@ -10,6 +10,7 @@
 #include "element.cuh"
 #include "order.cuh"
 #include "rows.cuh"
+#include "scales.cuh"
 
 constexpr int QUANTIZING_THREADS = 256, SAMPLES = 128;
 
@@ -18,11 +19,10 @@ struct Balance { float mean[256], gain[256]; };
 struct Quantizing {
   Rows query, key, value, query_copy, key_copy, value_copy;
   Order order;
-  Balance* balances;    // [batch of keys][head of keys]
-  float2* query_scales;  // as `Scales` has them
-  float2* key_scales;
-  int* falls_back;  // [batch][head]
-  int batch, heads, kv_batch, kv_heads, kv_len, query_tiles, key_tiles;
+  Scales scales;
+  Balance* balances;  // [batch of keys][head of keys]
+  int* falls_back;    // [batch][head]
+  int batch, kv_batch, kv_len;
 };
 
 template <class T, class Join> DEVICE T across_block(T of_warp, Join join) {
@@ -50,7 +50,7 @@ DEVICE float root_of_size(float mean_square) {
 
 // A block takes a head of keys, and a thread a channel.
 extern "C" __global__ __launch_bounds__(QUANTIZING_THREADS) void balance(const __grid_constant__ Quantizing z) {
-  const int b = blockIdx.x / z.kv_heads, h = blockIdx.x % z.kv_heads, group = z.heads / z.kv_heads;
+  const int b = blockIdx.x / z.scales.kv_heads, h = blockIdx.x % z.scales.kv_heads, group = z.scales.heads / z.scales.kv_heads;
   float keys = 0, key_squares = 0, query_squares = 0;
   _Pragma("unroll 16") for (int n = 0; n < SAMPLES; ++n) {
     const float key = sample(z.key, b, h, z.kv_len, n), query = sample(z.query, b, h * group + n % group, z.order.q_len, n);
@@ -59,7 +59,7 @@ extern "C" __global__ __launch_bounds__(QUANTIZING_THREADS) void balance(const _
   const float mean = keys / SAMPLES, of_keys = root_of_size(fabsf(key_squares / SAMPLES - mean * mean));
   z.balances[blockIdx.x].mean[threadIdx.x] = mean;
   z.balances[blockIdx.x].gain[threadIdx.x] = of_keys / root_of_size(query_squares / SAMPLES);
-  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < z.batch * z.heads; i += gridDim.x * blockDim.x) z.falls_back[i] = 0;
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < z.batch * z.scales.heads; i += gridDim.x * blockDim.x) z.falls_back[i] = 0;
 }
 
 enum Role { QUERIES, KEYS, VALUES };
@@ -80,7 +80,7 @@ template <Role ROLE> class Quantizer {
 
  public:
   DEVICE Quantizer(const Quantizing& z, u32 block) : z(z), given(ROLE == QUERIES ? z.query : ROLE == KEYS ? z.key : z.value) {
-    const u32 tiles = ROLE == QUERIES ? z.query_tiles : z.key_tiles, heads = ROLE == QUERIES ? z.heads : z.kv_heads;
+    const u32 tiles = ROLE == QUERIES ? z.scales.query_tiles : z.scales.key_tiles, heads = ROLE == QUERIES ? z.scales.heads : z.scales.kv_heads;
     tile = block % tiles, h = block / tiles % heads, b = block / tiles / heads;
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
       const int token = z.order.token_at(place_in(pass));
@@ -95,8 +95,8 @@ template <Role ROLE> class Quantizer {
       const float step = step_for(peaks[pass], 127);
       write(z.query_copy, pass, step);
       if (threadIdx.x % 16) continue;
-      z.query_scales[i64(b * z.heads + h) * z.query_tiles * 128 + place_in(pass)] = {step, offsets[pass]};
-      if (is_extreme(peaks[pass])) z.falls_back[b * z.heads + h] = 1;
+      z.scales.of_query(b, h, place_in(pass)) = {step, offsets[pass]};
+      if (is_extreme(peaks[pass])) z.falls_back[b * z.scales.heads + h] = 1;
     }
   }
 
@@ -110,7 +110,7 @@ template <Role ROLE> class Quantizer {
       write(ROLE == KEYS ? z.key_copy : z.value_copy, pass, step);
       is_lost |= peak && uncentred_peaks[pass] && uncentred_peaks[pass] < magnitude(least);
     }
-    float2& scales = z.key_scales[(b * z.kv_heads + h) * z.key_tiles + tile];
+    float4& scales = z.scales.of_keys(b, h, tile);
     if (threadIdx.x == 0) (ROLE == KEYS ? scales.x : scales.y) = step;
     if (__syncthreads_or(is_lost)) mark_readers();
   }
@@ -120,8 +120,8 @@ template <Role ROLE> class Quantizer {
   DEVICE bool has(int pass, int octet) const { return tokens[pass] >= 0 && 16 * octet + threadIdx.x % 16 < given.width; }
 
   DEVICE void read(int octet) {
-    const int column = 16 * octet + threadIdx.x % 16, kv_head = ROLE == QUERIES ? h / (z.heads / z.kv_heads) : h;
-    const Balance& balance = z.balances[b % z.kv_batch * z.kv_heads + kv_head];
+    const int column = 16 * octet + threadIdx.x % 16, kv_head = ROLE == QUERIES ? h / (z.scales.heads / z.scales.kv_heads) : h;
+    const Balance& balance = z.balances[b % z.kv_batch * z.scales.kv_heads + kv_head];
     uint4 loaded[PASSES];
     UNROLL for (int pass = 0; pass < PASSES; ++pass)
       loaded[pass] = has(pass, octet) ? __ldg(given.at(b, h, tokens[pass]) + column) : uint4{};
@@ -161,15 +161,15 @@ template <Role ROLE> class Quantizer {
 
   // Every head that reads these keys, in every batch entry that does.
   DEVICE void mark_readers() const {
-    const int group = z.heads / z.kv_heads;
+    const int group = z.scales.heads / z.scales.kv_heads;
     for (int i = threadIdx.x; i < z.batch / z.kv_batch * group; i += blockDim.x)
-      z.falls_back[(b + i / group) * z.heads + h * group + i % group] = 1;
+      z.falls_back[(b + i / group) * z.scales.heads + h * group + i % group] = 1;
   }
 };
 
 // A block takes one tile: of the queries, else of the keys, else of the values.
 extern "C" __global__ __launch_bounds__(QUANTIZING_THREADS) void quantize(const __grid_constant__ Quantizing z) {
-  const u32 of_queries = z.batch * z.heads * z.query_tiles, of_keys = z.kv_batch * z.kv_heads * z.key_tiles;
+  const u32 of_queries = z.batch * z.scales.heads * z.scales.query_tiles, of_keys = z.kv_batch * z.scales.kv_heads * z.scales.key_tiles;
   if (blockIdx.x < of_queries) Quantizer<QUERIES>(z, blockIdx.x).write_by_row();
   else if (blockIdx.x < of_queries + of_keys) Quantizer<KEYS>(z, blockIdx.x - of_queries).write_by_tile();
   else Quantizer<VALUES>(z, blockIdx.x - of_queries - of_keys).write_by_tile();

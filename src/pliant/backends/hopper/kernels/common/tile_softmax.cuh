@@ -1,10 +1,28 @@
-// The softmax of the 8-bit kernel. e4m3 has little range, so a tile's weights are relative to that tile's own peak, and
-// its sums are weighed afterwards, in float32. So a long flat tail still counts beside a strong key.
+// The softmax of the 8-bit kernel.
+//
+// e4m3 has little range, so a tile's weights are relative to that tile's own peak, and its sums are weighed afterwards,
+// in float32. So a long flat tail still counts beside a strong key.
+//
+// The special function unit would take as long for the exponentials as the tensor cores take for both products. But the
+// byte of an e4m3 number is eight times its logarithm, plus a constant, to within the rounding of its three bits. So a
+// weight is made by rounding its exponent to an integer, as in Schraudolph's approximation.
 #pragma once
 #include "softmax.cuh"
 
-constexpr float PEAK_EXPONENT = 8;  // of a tile's largest weight; e4m3 ends at 448
-constexpr float HEADROOM = 16;      // the exponent by which a peak may pass the reference before that moves
+// A tile's peak gets e4m3's largest value. There the approximation's error equals its mean, so peaks gain no advantage.
+constexpr float PEAK_BYTE = 0x7e, LOG2_OF_PEAK = 8.80735492f;
+constexpr float HEADROOM = 16;  // the exponent by which a peak may pass the reference before that moves
+constexpr float HALF_STEP = 0x1p-24f;  // the least float16, whose bits are those of the integer 1
+
+// Rounds two multiples of HALF_STEP to integers of 16 bits. A negative one gives 0, and NaN gives e4m3's NaN.
+DEVICE u32 pack_steps(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// The `Scales` of a thread's two rows, and of the tile's keys.
+struct TileScales { float2 queries[2], keys; };
 
 // Its `total` is kept with the weighted sums, since the tensor cores add the weights up too.
 struct TileSoftmax : Softmax {
@@ -13,16 +31,15 @@ struct TileSoftmax : Softmax {
 
   DEVICE bool is_coarse(float) const { return false; }
 
-  // Turns int32 products into scores. Without a score mod, the exponential's own multiply-add does most of that.
-  DEVICE void restore(float (&scores)[SCORES], const float2* of_queries, float2 of_keys) {
-    const float2 rows[2] = {__ldg(of_queries), __ldg(of_queries + 8)};
-    value_step = of_keys.y;
+  // Turns int32 products into scores. Without a score mod, the exponent's own multiply-add does most of that.
+  DEVICE void restore(float (&scores)[SCORES], const TileScales& steps) {
+    value_step = steps.keys.y;
+    UNROLL for (int half = 0; half < 2; ++half)
+      slopes[half] = steps.queries[half].x * steps.keys.x, offsets[half] = steps.queries[half].y;
     UNROLL for (int i = 0; i < SCORES; ++i) {
       scores[i] = __float_as_int(scores[i]);
-      if (!IS_PLAIN_SCORE) scores[i] = scores[i] * (rows[half_of(i)].x * of_keys.x) + rows[half_of(i)].y;
+      if (!IS_PLAIN_SCORE) scores[i] = scores[i] * slopes[half_of(i)] + offsets[half_of(i)];
     }
-    UNROLL for (int half = 0; half < 2 * IS_PLAIN_SCORE; ++half)
-      slopes[half] = rows[half].x * of_keys.x, offsets[half] = rows[half].y;
   }
 
   DEVICE bool weigh(u32 (&weights)[SCORES / 4], float (&logits)[SCORES], float factor, Bits, bool, float (&shrink)[2]) {
@@ -30,19 +47,20 @@ struct TileSoftmax : Softmax {
     UNROLL for (int half = 0; half < 2; ++half) {
       peaks[half] = fmaxf(row_max(largest_of(half, logits)), LOWEST);
       true_peaks[half] = peaks[half] == LOWEST ? LOWEST : peaks[half] * slope(half) + offset(half);
-      rates[half] = fmaxf(slope(half) * factor, 0x1p-126f);
+      rates[half] = fmaxf(slope(half) * factor, 0x1p-100f) * (8 * HALF_STEP);
     }
     const bool moved = follow(true_peaks, factor, shrink);
     // A huge peak would not cancel in a fused multiply-add.
-    if (__any_sync(WHOLE_WARP, fmaxf(fabsf(peaks[0]) * rates[0], fabsf(peaks[1]) * rates[1]) > FINE_EXPONENT)) {
+    const float largest = fmaxf(fabsf(peaks[0]) * rates[0], fabsf(peaks[1]) * rates[1]);
+    if (__any_sync(WHOLE_WARP, largest > FINE_EXPONENT * 8 * HALF_STEP)) {
       UNROLL for (int i = 0; i < SCORES; ++i) logits[i] -= peaks[half_of(i)];
       fill(peaks, 0);
     }
     // The tensor cores take four adjacent keys from a thread. These are not, so the values are permuted to match.
     UNROLL for (int word = 0; word < SCORES / 4; ++word) {
       const int half = word % 2, first = word / 2 * 8 + 2 * half;
-      const auto weight = [&](int i) { return fast::exp2(logits[i] * rates[half] + (PEAK_EXPONENT - peaks[half] * rates[half])); };
-      weights[word] = pack_e4m3({weight(first), weight(first + 1), weight(first + 4), weight(first + 5)});
+      const auto byte = [&](int i) { return logits[first + i] * rates[half] + (PEAK_BYTE * HALF_STEP - peaks[half] * rates[half]); };
+      weights[word] = __byte_perm(pack_steps(byte(0), byte(1)), pack_steps(byte(4), byte(5)), 0x6420);
     }
     return moved;
   }
@@ -58,7 +76,7 @@ struct TileSoftmax : Softmax {
     UNROLL for (int half = 0; half < 2; ++half) {
       const float old = reference[half];
       if (moves) reference[half] = fmaxf(old, peaks[half]), shrink[half] = fast::exp2((old - reference[half]) * factor);
-      tile_weights[half] = fast::exp2((peaks[half] - reference[half]) * factor - (BIAS + PEAK_EXPONENT));
+      tile_weights[half] = fast::exp2((peaks[half] - reference[half]) * factor - (BIAS + LOG2_OF_PEAK));
     }
     return moves;
   }

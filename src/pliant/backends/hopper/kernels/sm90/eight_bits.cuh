@@ -13,6 +13,28 @@ static_assert(TILE_QUERIES == 128 && TILE_KEYS == ROW_BYTES && V_WIDTH <= ROW_BY
 
 using Normaliser = TileSoftmax;
 
+// The scales of int8 copies arrive with their tiles. Inputs that came as float8 have none.
+struct StagedScales {
+  alignas(16) float2 queries[QUERY_STAGES][TILE_QUERIES];
+  float4 keys[STAGES];
+  static constexpr int QUERY_BYTES = IS_INT8 * sizeof(*queries), KEY_BYTES = IS_INT8 * sizeof(*keys);
+
+  DEVICE void load_for_queries(u32 stage, const Scales& scales, Row first, Barrier& done) {
+    if (IS_INT8) load_whole(queries[stage], &scales.of_query(first.b, first.h, first.position), done);
+  }
+  DEVICE void load_for_keys(u32 stage, const Scales& scales, Row first, Barrier& done) {
+    if (IS_INT8) load_whole(keys[stage], &scales.of_keys(first.b, first.h, u32(first.position) / TILE_KEYS), done);
+  }
+  DEVICE TileScales read(u32 query_stage, u32 stage, int warp) const {
+    const float2* rows = queries[query_stage] + 16 * warp + lane() / 4;
+    return {{rows[0], rows[8]}, {keys[stage].x, keys[stage].y}};
+  }
+};
+
+DEVICE void restore_scores(Normaliser& rows, float (&scores)[SCORES], const TileScales& scales) {
+  if (IS_INT8) rows.restore(scores, scales);
+}
+
 struct ValueTiles {
   Tile<TILE_KEYS, V_WIDTH / PER_COLUMN> loaded[STAGES];
   Tile<V_WIDTH + ONES, TILE_KEYS / PER_COLUMN> transposed[STAGES];
@@ -36,33 +58,46 @@ struct ValueChannels {
   DEVICE auto& ready() { return transposed; }
 };
 
-// Takes 16 channels of every key. `ldmatrix` transposes pairs of channels, and byte permutations then part the two.
-// Each 16 keys end in the order 0 1 8 9 2 3 10 11 and so on, which is how the threads hold their weights.
-DEVICE void transpose_channels(u32 from, u32 to, u32 sixteen) {
-  u32 x[TILE_KEYS / 32][4];
-  UNROLL for (int i = 0; i < TILE_KEYS / 32; ++i) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[i][0]), "=r"(x[i][1]), "=r"(x[i][2]), "=r"(x[i][3])
-                 : "r"(from + (32 * i + lane()) * ROW_BYTES + 16 * (sixteen ^ lane() % 8)) : "memory");
+// A lane's part in transposing values, 16 channels at a time. `ldmatrix` transposes pairs of channels, and byte
+// permutations then part the two. Each 16 keys end in the order 0 1 8 9 2 3 10 11 and so on, which is how the threads
+// hold their weights.
+class Transposer {
+  u32 own[3];  // where it reads, where it writes, and which bytes it takes first
+
+ public:
+  DEVICE Transposer() {
+    // The lower rows of a stored matrix take the other channel of their pairs, so that its rows lie in different banks.
+    const u32 channel = lane() % 8 * 2 + ((lane() / 4 ^ lane() / 8) & 1);
+    own[0] = lane() * ROW_BYTES + lane() % 8 * 16;
+    own[1] = channel * ROW_BYTES + (lane() / 16 ^ channel % 8) * 16;
+    own[2] = lane() < 16 ? 0x6420 : 0x7531;
+    pin(own);  // or the compiler, short of registers, would work them out again at each use
   }
-  // The lower rows of a stored matrix take the other channel of their pairs, so that its rows lie in different banks.
-  const u32 channel = lane() % 8 * 2 + ((lane() / 4 ^ lane() / 8) & 1), first = lane() < 16 ? 0x6420 : 0x7531;
-  const u32 start = to + (16 * sixteen + channel) * ROW_BYTES + 16 * (lane() / 16 ^ channel % 8);
-  UNROLL for (int i = 0; i < TILE_KEYS / 32; ++i) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 ::"r"(start ^ 32 * i), "r"(__byte_perm(x[i][0], x[i][1], first)), "r"(__byte_perm(x[i][0], x[i][1], first ^ 0x1111)),
-                 "r"(__byte_perm(x[i][2], x[i][3], first)), "r"(__byte_perm(x[i][2], x[i][3], first ^ 0x1111)) : "memory");
+
+  DEVICE void transpose(u32 from, u32 to, u32 sixteen) const {
+    from += own[0] ^ 16 * sixteen, to += own[1] + 16 * sixteen * ROW_BYTES;
+    u32 x[TILE_KEYS / 32][4];
+    UNROLL for (int i = 0; i < TILE_KEYS / 32; ++i) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(x[i][0]), "=r"(x[i][1]), "=r"(x[i][2]), "=r"(x[i][3]) : "r"(from + 32 * i * ROW_BYTES) : "memory");
+    }
+    UNROLL for (int i = 0; i < TILE_KEYS / 32; ++i) {
+      const auto channel = [&](int pair, u32 flip) { return __byte_perm(x[i][pair], x[i][pair + 1], own[2] ^ flip); };
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to ^ 32 * i),
+                   "r"(channel(0, 0)), "r"(channel(0, 0x1111)), "r"(channel(2, 0)), "r"(channel(2, 0x1111)) : "memory");
+    }
   }
-}
+};
 
 DEVICE void prepare_values(ValueTiles& tiles, ValueChannels& channels, int warp) {
+  const Transposer transposer;
   NO_UNROLL for (u32 n = 0;; ++n) {
     const u32 stage = n % STAGES;
     channels.loaded.receive(n);
     channels.transposed.await_room(n);
+    const bool is_last = uniform(channels.is_last[stage]);
     NO_UNROLL for (u32 sixteen = warp; sixteen < V_WIDTH / 16; sixteen += TRANSPOSERS)
-      transpose_channels(address_of(tiles.loaded + stage), address_of(tiles.transposed + stage), sixteen);
-    const bool is_last = channels.is_last[stage];
+      transposer.transpose(address_of(tiles.loaded + stage), address_of(tiles.transposed + stage), sixteen);
     if (publish_staging()) channels.transposed.filled[stage].arrive();
     channels.loaded.release(n);
     if (is_last) return;

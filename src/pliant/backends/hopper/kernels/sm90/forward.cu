@@ -15,13 +15,6 @@
 
 constexpr int QK_COLUMNS = QK_WIDTH / PER_COLUMN, WEIGHT_WORDS = SCORES / 2 / PER_COLUMN;
 
-// What one step of an int8 or e4m3 copy stands for, if there are such copies.
-struct Scales {
-  const float2* queries;  // [batch][head][place]: the step, and the offset of the query's scores
-  const float2* keys;     // [batch of keys][head of keys][tile]: the steps of the keys and of the values
-  int query_tiles, key_tiles;
-};
-
 struct Arguments {
   Schedule schedule;
   Order order;
@@ -48,6 +41,7 @@ struct Shared {
   Channel<QUERY_STAGES> queries;
   Channel<STAGES> keys;  // message n is tile n's step and keys
   ValueChannels values;  // message n is tile n - 1's values, since that is when they are needed
+  StagedScales scales;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -59,15 +53,18 @@ DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args) 
     if (HAS_BIAS_TILE && !step.is(Step::DONE)) following = shared.queue.pop(n + 1);
     if (step.is(Step::FIRST)) {
       keys = {step.b * args.kv_batch_step, int(u32(step.h) / args.heads_per_kv_head)};
-      shared.queries.send(count++, shared.query->BYTES, [&](u32 stage, Barrier& done) {
+      shared.queries.send(count++, shared.query->BYTES + shared.scales.QUERY_BYTES, [&](u32 stage, Barrier& done) {
         load_tile<TILE_HEADS>(shared.query[stage], maps.query, args.order, {step.b, step.h, step.q}, done);
+        shared.scales.load_for_queries(stage, args.scales, {step.b, step.h, step.q}, done);
       });
     }
     keys.position = step.kv();
-    shared.keys.send(n, step.is(Step::DONE) ? 0 : shared.key->BYTES, [&](u32 stage, Barrier& done) {
+    shared.keys.send(n, step.is(Step::DONE) ? 0 : shared.key->BYTES + shared.scales.KEY_BYTES, [&](u32 stage, Barrier& done) {
       shared.steps[stage] = step;
       if (HAS_BIAS_TILE) shared.following[stage] = following;
-      if (!step.is(Step::DONE)) load_tile(shared.key[stage], maps.key, args.order, keys, done);
+      if (step.is(Step::DONE)) return;
+      load_tile(shared.key[stage], maps.key, args.order, keys, done);
+      shared.scales.load_for_keys(stage, args.scales, keys, done);
     });
     shared.values.loaded.send(n, n ? shared.value.loaded->BYTES : 0, [&](u32 stage, Barrier& done) {
       shared.values.note(stage, step.is(Step::DONE));
@@ -121,12 +118,12 @@ class Consumer {
     const Bits kept = args.dropout.kept(fragment, args.heads);
     const float factor = exponent_factor(masking.captures, args.scale);
     const bool must_move = TRACKS_MAX || softmax.is_coarse(factor) || step.is(Step::FIRST);
-    finish_scores(step);
+    const TileScales scales = finish_scores(step);
     const Normaliser finished = softmax;
     if (!OVERLAPS_VALUES) retire_values(step, finished);  // then the old and the new weights can share registers
 
     if (step.is(Step::FIRST)) softmax = {};
-    restore_scores(softmax, step);
+    restore_scores(softmax, scores, scales);
     modify_scores(step, visibility);
     if (HAS_BIAS_TILE) pin(scores), start_bias_tile(following);
     u32 new_weights[WEIGHT_WORDS];
@@ -164,10 +161,12 @@ class Consumer {
                                Operand(shared.key[n % STAGES]));
   }
 
-  DEVICE void finish_scores(Step step) {
+  DEVICE TileScales finish_scores(Step step) {
     mma_wait<1>(), pin(scores);
+    const TileScales scales = shared.scales.read(count % QUERY_STAGES, n % STAGES, warp);
     shared.keys.release(n);
     if (step.is(Step::LAST)) shared.queries.release(count);
+    return scales;
   }
 
   DEVICE void start_values() {
@@ -178,17 +177,6 @@ class Consumer {
   DEVICE void finish_values(const Normaliser& rows) {
     sums.await(rows);
     shared.values.ready().release(n);
-  }
-
-  // A template, so that it is compiled for int8 alone.
-  template <class Rows> DEVICE void restore_scores(Rows& rows, Step step) {
-    if constexpr (IS_INT8) {
-      const Scales& scales = args.scales;
-      const u32 head = step.b * args.heads + step.h;
-      const u32 kv_head = (step.b * args.kv_batch_step * args.heads + step.h) / u32(args.heads_per_kv_head);
-      const float2* of_queries = scales.queries + u64(head * scales.query_tiles) * 128 + (step.q + 16 * warp + lane() / 4);
-      rows.restore(scores, of_queries, __ldg(scales.keys + (kv_head * scales.key_tiles + step.kv() / TILE_KEYS)));
-    }
   }
 
   DEVICE void modify_scores(Step step, const Visibility& visibility) {

@@ -2,14 +2,26 @@
 #pragma once
 #include "matrix.cuh"
 #include "no_softmax.cuh"
+#include "scales.cuh"
 #include "softmax.cuh"
 
 constexpr int PER_COLUMN = 1;  // elements in a tile's column of 16 bits
-constexpr bool IS_INT8 = false;
 
 template <bool IS_SOFTMAX> struct Choice { using Normaliser = Softmax; };
 template <> struct Choice<false> { using Normaliser = NoSoftmax; };
 using Normaliser = Choice<SOFTMAX>::Normaliser;
+
+struct TileScales {};
+
+struct StagedScales {
+  static constexpr int QUERY_BYTES = 0, KEY_BYTES = 0;
+
+  DEVICE void load_for_queries(u32, const Scales&, Row, Barrier&) {}
+  DEVICE void load_for_keys(u32, const Scales&, Row, Barrier&) {}
+  DEVICE TileScales read(u32, u32, int) const { return {}; }
+};
+
+DEVICE void restore_scores(Normaliser&, float (&)[SCORES], TileScales) {}
 
 struct ValueTiles {
   Tile<TILE_KEYS, V_WIDTH> loaded[STAGES];
