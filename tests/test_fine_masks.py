@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from conftest import HALF_DTYPES, Backend, on_hopper
+from conftest import HALF_DTYPES, NEEDS_GPU, NEEDS_HOPPER, Backend, on_hopper
 from hopper_stand_in import hopper_card
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -18,9 +18,11 @@ from pliant.backends import hopper, plans, retiling
 from pliant.backends.hopper import fine_masks
 from pliant.inspection.explanation import specified
 from pliant.sparsity import tile_counts
+from pliant.sparsity.lists import blocks_of
+from pliant.sparsity.tile_map import unpack_planes
 from pliant.sparsity.token_order import Region, TokenOrder
 
-HOPPER = Backend("FLASH", "cuda", HALF_DTYPES)
+HOPPER, TRITON = (Backend(name, "cuda", HALF_DTYPES) for name in ("FLASH", "TRITON"))
 
 
 def image(columns, reach=3, text=0):
@@ -76,7 +78,7 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_a_grid_is_found_however_it_is_spelled(spelling):
-    order, tile, live = choice_for(SPELLINGS[spelling], 4096)
+    order, tile, live, _ = choice_for(SPELLINGS[spelling], 4096)
     assert order.grid[:3] == (0, 32, 128) and tile == (64, 64) and live <= 1.02 * 9 * 64 / 4096
 
 
@@ -109,6 +111,34 @@ def test_the_part_of_a_mask_that_reads_tensors_is_left_out_of_the_count():
     assert choice_for(lambda b, h, q, k: window(128)(b, h, q, k) & (ids[q] == ids[k]), 8192).tile == (64, 64)
     assert choice_for(lambda b, h, q, k: window(128)(b, h, q, k) | (ids[q] == ids[k]), 8192) is None
     assert choice_for(lambda b, h, q, k: ~(window(8000)(b, h, q - 128, k) & (ids[q] == ids[k])), 8192) is None
+
+
+TABLES = {
+    "divisions": (lambda t: lambda b, h, q, k: t[q // 64, k // 64], (64, 64)),
+    "shifts": (lambda t: lambda b, h, q, k: t[q >> 6, k >> 6] & (q >= k), (64, 64)),
+    "one index": (lambda t: lambda b, h, q, k: t.view(-1)[q // 64 * 128 + k // 64], (64, 64)),
+    "tall blocks": (lambda t: lambda b, h, q, k: t[q // 128, k // 64], (64, 64)),
+    "whole tiles": (lambda t: lambda b, h, q, k: t[q // 256, k // 128], None),
+    "smaller blocks": (lambda t: lambda b, h, q, k: t[q // 32, k // 64], None),
+}
+
+
+@pytest.mark.parametrize("spelling", TABLES)
+def test_a_table_of_small_blocks_is_found_however_it_is_spelled(spelling):
+    mod_of, tile = TABLES[spelling]
+    count = choice_for(mod_of(torch.rand(128, 128) < 0.1), 4096, 128)
+    assert (count and count.tile) == tile
+
+
+@pytest.mark.parametrize("block_size", [48, 64, 128])
+@pytest.mark.parametrize("spelling", TABLES)
+def test_a_table_bounds_the_blocks_that_read_one_element(device, spelling, block_size):
+    mask_mod = TABLES[spelling][0](torch.rand(128, 128, device=device) < 0.3)
+    mask, places = pliant.create_block_mask(mask_mod, None, None, 768, 768, device, block_size), torch.arange(768)
+    visible = mask_mod(0, 0, places[:, None].to(device), places.to(device))
+    counts = visible.unflatten(1, (-1, block_size)).unflatten(0, (-1, block_size)).sum((1, 3))
+    assert torch.equal(mask.to_dense()[0, 0] > 0, counts > 0)
+    assert torch.equal(mask.full_kv_num_blocks[0, 0], (counts == block_size**2).sum(1).int())
 
 
 def test_explain_gives_the_tiles_the_order_and_the_visible_share():
@@ -167,6 +197,31 @@ def test_blocks_of_64(widths, is_repeatable):
     q, k, _ = HOPPER.inputs(2, 20, 1100, 1300, widths[0], kv_heads=10)
     with deterministic(is_repeatable):
         check(HOPPER, q, k, HOPPER.randn(2, 10, 1300, widths[1]), mask_mod=chosen_blocks(20, 1100, 1300), block_size=64)
+
+
+@pytest.mark.parametrize("backend", [pytest.param(HOPPER, marks=NEEDS_HOPPER), pytest.param(TRITON, marks=NEEDS_GPU)])
+def test_usual_blocks_are_cut_by_their_mod(backend, monkeypatch):
+    monkeypatch.setattr(plans, "_MANY_SCORES", 0)
+    inputs, chosen = backend.inputs(2, 4, 1100, 1300, 128), torch.rand(4, 18, 21, device="cuda") < 0.2
+    by_table = lambda b, h, q, k: chosen[h, q // 64, k // 64]
+    for mask_mod in window(60), by_table:
+        mask = pliant.create_block_mask(mask_mod, None, 4, 1100, 1300)
+        report = pliant.explain(*inputs, block_mask=mask, kernel_options=backend.options)
+        assert report.visible["forward"] > 1.5 * (1 - report.wasted)
+        check(backend, *inputs, mask_mod=mask_mod, block_mask=mask)
+    chosen[:, ::2, ::2] = chosen.flip(0)[:, ::2, ::2]  # a partial block follows its table, and the others stay
+    live, full = (x.bool() for x in unpack_planes(blocks_of(mask, (1100, 1300)).tiles.planes[0], 11))
+    visible = lambda b, h, q, k: live[h, q // 128, k // 128] & (full[h, q // 128, k // 128] | by_table(b, h, q, k))
+    check(backend, *inputs, block_mask=mask, visible=visible)
+
+
+@on_hopper
+def test_four_heads_share_a_tile(forced):
+    forced((64, 64), False)
+    inputs, sinks = HOPPER.inputs(2, 8, 1100, kv_heads=2), torch.randn(8, device="cuda")
+    mask = pliant.create_block_mask(window(100), None, None, 1100, 1100)
+    assert "in 4 heads" in pliant.explain(*inputs, None, mask, enable_gqa=True).kernels["forward"]
+    check(HOPPER, *inputs, lambda s, b, h, q, k: s * (h + 1) / 4, window(100), block_mask=mask, sinks=sinks)
 
 
 @on_hopper

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..compiler.binding import Mods
-from ..compiler.ir.graph import BATCH, FALSE, HEAD, KEY, PROVEN, QUERY, Node, apply, cast, const, walk
+from ..compiler.ir.graph import BATCH, FALSE, HEAD, KEY, PROVEN, QUERY, Axis, Node, apply, cast, const, walk
 from ..compiler.ir.program import Layout, Program
 from ..compiler.passes.positions import in_order, position_part
 from ..runtime import cuda
@@ -29,7 +29,11 @@ _TOKENS, _PLANES = Layout(torch.int32, 1, True, False), Layout(torch.int32, 5, T
 def counts_for(spec: Spec) -> list[TileCount]:
     """Returns those of the spec's counts whose blocks can be made from the mask's."""
     sizes = spec.settings.block_size
-    return [] if sizes is None or any(size % PATCH for size in sizes) else list(spec.tile_counts)
+    if sizes is None or spec.mask_slices is None or any(size % PATCH for size in sizes):
+        return []
+    axes = zip((Axis.BATCH, Axis.HEAD), spec.mask_slices, spec.extents, strict=False)
+    has_own_slices = all(axis not in spec.program.visible.reads or slices == size for axis, slices, size in axes)
+    return [count for count in spec.tile_counts if has_own_slices or not count.reads_tables]
 
 
 def retiled(spec: Spec, count: TileCount | None) -> Spec:
@@ -60,7 +64,19 @@ def has_fixed_visibility(spec: Spec) -> bool:
 
 def around(plan: Plan, given: Spec, spec: Spec) -> Plan:
     """Returns a plan for the `given` spec, from one for its `retiled` spec."""
-    return plan if spec.order is None and spec.block_size == given.block_size else _Retiled(plan, given, spec)
+    if spec.order is None and spec.block_size == given.block_size:
+        return plan
+    if spec.tile_counts[0].reads_tables:
+        return lambda inputs, *upstream: plan(inputs._replace(tiles=tiles_by_tables(spec, inputs)), *upstream)
+    return _Retiled(plan, given, spec)
+
+
+def tiles_by_tables(spec: Spec, inputs: Inputs) -> TileMap:
+    """Returns the mask in a retiled spec's blocks. It is made for each call, since a table may have been edited."""
+    assert inputs.tiles is not None
+    geometry = Geometry(inputs.tiles.slices, spec.extents[2:], spec.block_size, spec.device)
+    of_mod = TileMap(cuda_kernels.build_planes(spec.mods(inputs), geometry), *geometry[1:3])
+    return cuda_kernels.retile(inputs.tiles, of_mod, True, None)
 
 
 class _Made(NamedTuple):

@@ -257,7 +257,7 @@ class Backend(Protocol):
     """A module with these names. Only `reference` is given a spec with an empty dimension.
 
     One that uses `retiling` also has `cheapest_count(spec)`, which returns its choice among the spec's `tile_counts`.
-    One with an 8-bit kernel has `why_not_quantized(spec)`, and one that takes `stored_keys` has `reads_as_stored(spec)`.
+    One with an 8-bit kernel has `why_not_quantized(spec)`. One that takes `stored_keys` has `reads_as_stored(spec)`.
     """
 
     NAME: str

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from ..attention import check_call
-from ..backends import plans, reference
+from ..backends import plans, reference, retiling
 from ..backends.spec import Backend, Inputs, Spec, Trained
 from ..compiler.dense import DenseMod
 from ..errors import UntraceableError
 from ..options import AuxRequest, FlexKernelOptions
 from ..runtime import cache
 from ..sparsity.combinators import ScoreMod
+from ..sparsity.tile_map import unpack_planes
 from ..torch_ops.dispatch import check_local
 from ..torch_ops.tracing import Call, traced
 from .census import Census, take_census, take_index_census
@@ -108,7 +109,7 @@ def explain(
     source = None if listing is None else cache.save_text(*listing)
     census, passes = _census(call, inputs), _passes(spec, inputs)
     kernels = {name: f"{x.NAME}: {plans.described(spec, x)}" for name, (spec, x) in passes.items()}
-    visible = {name: _visible_share(*chosen, census) for name, chosen in passes.items()}
+    visible = {name: _visible_share(*chosen, inputs, census) for name, chosen in passes.items()}
     return Explanation(backend.NAME, declined, score, mask, captures, *census, source, kernels, visible)
 
 
@@ -118,9 +119,13 @@ def _why_not_quantized(spec: Spec, backend: Backend) -> str | None:
     return f"the {backend.NAME} back end has no 8-bit kernel"
 
 
-def _visible_share(spec: Spec, backend: Backend, census: Census) -> float:
+def _visible_share(spec: Spec, backend: Backend, inputs: Inputs, census: Census) -> float:
     count = backend.cheapest_count(spec) if hasattr(backend, "cheapest_count") else None
-    gain = max((1 - census.skipped) / count.live, 1) if count and count.live else 1
+    live = 0.0 if count is None else count.live
+    if count is not None and count.reads_tables:
+        tiles = retiling.tiles_by_tables(retiling.retiled(spec, count), inputs)
+        live = float(unpack_planes(tiles.planes, tiles.grid[1])[0].float().mean())
+    gain = max((1 - census.skipped) / live, 1) if live else 1
     return min((1 - census.wasted) * gain, 1)
 
 

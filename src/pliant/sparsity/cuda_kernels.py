@@ -1,6 +1,7 @@
 """Makes planes on an NVIDIA GPU, with no synchronisation."""
 
 import functools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -112,7 +113,9 @@ def retile(given: TileMap, of_mod: TileMap, is_whole_mod: bool, tokens: Tensor |
     device = given.planes.device
     made = TileMap(empty_planes(given.slices, of_mod.grid, device), of_mod.lengths, of_mod.block_size)
     pointers = {"of_mod": of_mod.planes.data_ptr(), "tokens": 0 if tokens is None else tokens.data_ptr()}
-    values = within("r", **pointers, columns=made.grid[1], is_whole_mod=is_whole_mod)
+    values = within(
+        "r", **pointers, columns=made.grid[1], mod_slices=math.prod(of_mod.slices), is_whole_mod=is_whole_mod
+    )
     for name, tiles in ("given", given), ("made", made):
         (rows, row_words), (q_size, kv_size) = tiles.planes.shape[2:4], tiles.block_size
         values |= within(name, data=tiles.planes.data_ptr(), rows=rows, words=row_words, q_size=q_size, kv_size=kv_size)

@@ -10,9 +10,9 @@ struct Planes {
 
 struct Retiling {
   Planes given, made;
-  const uint2* of_mod;  // one slice of `made`'s size: what positions alone decide
+  const uint2* of_mod;  // laid out as `made`, but perhaps with one slice for all: what the mod decides
   const int* tokens;    // the token in each place, or -1 in a gap. Null if the order stays
-  int columns;
+  int columns, mod_slices;
   int is_whole_mod;  // whether a block that is full in `of_mod` hides nothing
 };
 
@@ -61,7 +61,7 @@ extern "C" __global__ void retile(const __grid_constant__ Retiling r) {
     Covered covered;
     const auto fold = [&](int given) { covered.add(folded[given / 32], given % 32); };
     const bool is_whole = column < r.columns && visit_blocks(r.tokens, column, r.made.kv_size, r.given.kv_size, fold);
-    const uint2 of_mod = r.of_mod[row * r.made.words + column / 32];
+    const uint2 of_mod = r.of_mod[(slice % r.mod_slices * r.made.rows + row) * r.made.words + column / 32];
     const bool live = (covered.any_full | covered.any_live & of_mod.x >> column % 32) & 1;
     const bool full = (is_whole & covered.all_full | r.is_whole_mod & covered.all_live & of_mod.y >> column % 32) & 1;
     const bool is_mark = is_broken && column == 0;

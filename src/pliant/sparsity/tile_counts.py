@@ -1,7 +1,8 @@
 """Estimates on the host how much of a mask is live, under other tiles and other orders of the tokens.
 
 The blocks lie on the device, and to count them there would take a synchronisation. So this asks the mod about a few
-queries, as far as positions decide it. An estimate only chooses kernels, and never changes a result.
+queries, as far as positions decide it, and about how it indexes its tables. An estimate only chooses kernels, and
+never changes a result.
 """
 
 import functools
@@ -14,7 +15,7 @@ from torch import Tensor
 from ..compiler.ir.evaluator import Evaluator
 from ..compiler.ir.graph import FALSE, Axis, Node, Number, walk
 from ..compiler.ir.program import Program
-from ..compiler.passes.positions import position_part
+from ..compiler.passes.positions import position_part, table_indices
 from .tile_map import Pair
 from .token_order import PATCH, TokenOrder, candidate_orders
 
@@ -32,6 +33,7 @@ class TileCount(NamedTuple):
     order: TokenOrder | None
     tile: Pair
     live: float  # the scores in live tiles, as a share of all in the matrix
+    reads_tables: bool = False  # whether what the tiles skip depends on the mask's captures
 
 
 def count_tiles(program: Program, parameters: Sequence[Number], lengths: Pair) -> tuple[TileCount, ...]:
@@ -39,16 +41,44 @@ def count_tiles(program: Program, parameters: Sequence[Number], lengths: Pair) -
 
     If nothing would gain, there are none.
     """
-    visible = position_part(program.visible)
-    if program.poisoned is not FALSE or not visible.reads & Axis.POSITION or max(lengths) > MAX_LENGTH:
+    if program.poisoned is not FALSE or max(lengths) > MAX_LENGTH:
         return ()
-    read = _parameters_of(visible)
-    return _counts(visible, tuple([x if i in read else 0 for i, x in enumerate(parameters)]), lengths)
+    visible, indices = position_part(program.visible), table_indices(program.visible)
+    if indices and (counts := _table_counts(indices, _only_those_read(parameters, *indices))):
+        return counts
+    return _counts(visible, _only_those_read(parameters, visible), lengths) if visible.reads & Axis.POSITION else ()
+
+
+def _only_those_read(parameters: Sequence[Number], *roots: Node) -> tuple[Number, ...]:
+    read = _parameters_of(roots)
+    return tuple([x if i in read else 0 for i, x in enumerate(parameters)])
 
 
 @functools.lru_cache(maxsize=1024)
-def _parameters_of(visible: Node) -> frozenset[int]:
-    return frozenset(node.value for node in walk(visible) if node.op == "parameter")
+def _parameters_of(roots: tuple[Node, ...]) -> frozenset[int]:
+    return frozenset(node.value for node in walk(*roots) if node.op == "parameter")
+
+
+@functools.lru_cache(maxsize=1024)
+def _table_counts(indices: tuple[Node, ...], parameters: tuple[Number, ...]) -> tuple[TileCount, ...]:
+    """Returns counts if the tables have an element for each small tile, but not for each usual one.
+
+    They are taken to be sparse, so that half of a tile that spans two elements is hidden.
+    """
+    with _CPU:
+        places, zero = torch.arange(4 * PATCH), torch.tensor(0)
+        evaluate = Evaluator({"b": zero, "h": zero, "q": places[:, None], "kv": places}, (), parameters, _CPU)
+        grid = torch.stack([evaluate(index).long().expand(4 * PATCH, 4 * PATCH) for index in indices])
+
+    def is_constant(tile: Pair) -> bool:
+        tiles = grid.unflatten(2, (-1, tile[1])).unflatten(1, (-1, tile[0]))
+        return bool((tiles == tiles[:, :, :1, :, :1]).all())
+
+    if not is_constant((PATCH, PATCH)) or is_constant(USUAL_TILE):
+        return ()
+    halves = [1 if is_constant(tile) else 0.5 for tile in _TILES[1:3]]
+    shares = 1, halves[1], halves[0], halves[0] * halves[1]
+    return tuple(TileCount(None, tile, share, reads_tables=True) for tile, share in zip(_TILES, shares, strict=True))
 
 
 @functools.lru_cache(maxsize=1024)

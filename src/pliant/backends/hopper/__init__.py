@@ -60,7 +60,8 @@ def cheapest_count(spec: Spec) -> TileCount | None:
 
 
 def _retiled(spec: Spec) -> Spec:
-    return retiling.retiled(spec, cheapest_count(spec))
+    spec = retiling.retiled(spec, cheapest_count(spec))
+    return spec._replace(is_deterministic=True) if fine_masks.has_two_kernels(spec) else spec
 
 
 def describe(spec: Spec) -> str:

@@ -15,14 +15,14 @@ from .mask_bits import MIN_SHARERS
 from .short_rows import sharers
 
 _SMALL, _TALL, _WIDE = (64, 64), (128, 64), (64, 128)
-# The time of a score in each tile, by the widest head size that it holds for.
+# The time of a score in each tile, by the widest head size that it holds for. Most were measured on an H200.
 _Costs = dict[int, dict[Pair, float]]
 _FORWARD_COSTS: _Costs = {
     64: {USUAL_TILE: 1, _SMALL: 1.15},
-    128: {USUAL_TILE: 1, _TALL: 1.1, _SMALL: 1.35},
-    256: {_TALL: 1},
+    128: {USUAL_TILE: 1, _TALL: 1.24, _SMALL: 1.22},
+    256: {_TALL: 1, _SMALL: 1.4},
 }
-_BACKWARD_COSTS: _Costs = {64: {USUAL_TILE: 1, _SMALL: 1.15}, 128: {_WIDE: 1}, 256: {_SMALL: 1}}
+_BACKWARD_COSTS: _Costs = {64: {USUAL_TILE: 1, _SMALL: 1.4}, 128: {_WIDE: 1, _SMALL: 1.4}, 256: {_SMALL: 1}}
 _QUANTIZED_COST = 0.8
 _ORDER_COST = 1.1  # so that an order is taken only if it clearly wins
 
@@ -67,9 +67,16 @@ def forward_config(spec: Spec, operands: Operands, usual: ForwardConfig) -> Forw
     config = ForwardConfig(queries, keys, True, usual.max_hoisted, query_stages=2 if width <= 128 else 1)
     if queries == 128:
         return config
-    if sharers(spec) % 2 == 0 and Axis.HEAD not in spec.program.visible.reads:
-        return config._replace(tile_heads=2)
-    return config._replace(blocks=2)
+    heads = 1 if Axis.HEAD in spec.program.visible.reads else sharers(spec)
+    if heads % 4 == 0 and usual.tile_queries > 128 and keys == 64 and not (operands.drops or operands.bias_itemsize):
+        return config._replace(tile_heads=4, overlaps_values=False, stages=4)  # if three warpgroups fit, four do
+    return config._replace(tile_heads=2) if heads % 2 == 0 else config._replace(blocks=2 if width <= 128 else 1)
+
+
+def has_two_kernels(spec: Spec) -> bool:
+    """Whether dQ is better found by a kernel of its own. Small tiles have too few scores to repay wide sums."""
+    is_wide = 64 < max(spec.query.shape[3], spec.value.shape[3]) <= 128
+    return spec.trained is not None and not spec.trained.slots and is_wide and tile_of(spec) == _SMALL
 
 
 def backward_config(spec: Spec, operands: Operands, usual: BackwardConfig) -> BackwardConfig | None:

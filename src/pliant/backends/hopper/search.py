@@ -21,6 +21,7 @@ from .config import MAX_SHARED_BYTES, Config, Operands, bias_itemsize, blocks_of
 from .first_tunings import as_first_released
 
 _REGISTER_FILE = 65536
+_MOST_REGISTERS = 255  # of a thread. If its share is larger, the roles hand none round
 
 
 class Template(NamedTuple):
@@ -138,7 +139,7 @@ def _load(search: Search, config: Config) -> Loaded:
     kernel = module.kernel(search.template.name, 128 + consumers_of(config), config.shared_bytes(search.operands))
     # The consumers wait for the registers that the producer gives up. Were there too few, they would wait for ever.
     needed = _REGISTER_FILE // (kernel.threads * blocks_of(config)) // 8 * 8
-    if kernel.registers < needed:
+    if kernel.registers < needed <= _MOST_REGISTERS:
         raise DoesNotFitError(
             f"it was compiled with {kernel.registers} registers a thread, and its roles need {needed}"
         )

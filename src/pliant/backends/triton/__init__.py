@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from ...errors import ToolchainError
+from ...sparsity.tile_counts import USUAL_TILE, TileCount
 from ...sparsity.tile_map import ceil_div
-from .. import stored_keys
+from .. import retiling, stored_keys
 from ..aligned import is_addressable, on_aligned_rows
 from ..spec import SHORT_QUERY, Choose, Listing, Plan, Spec
 from ..streaming import fits_one_tile, streamed_axis
@@ -21,6 +22,7 @@ _MAX_WIDTH = 576
 _MAX_LISTED = 2**29  # padded to twice as many lanes, they still count in 32 bits
 _FEW_TILES = 64  # of 128 queries, which leave half of a large card idle
 _MANY_KEYS = 4096  # from which a tile takes longer than the launch of a merge
+_COSTS = {USUAL_TILE: 1, (64, 64): 1.2}  # of a score, by the size of the mask's blocks
 
 
 def unsupported(spec: Spec) -> str | None:
@@ -76,7 +78,17 @@ def _passes() -> Any:
         raise ToolchainError(f"Triton cannot be imported ({error}); install a GPU build of PyTorch") from error
 
 
+def cheapest_count(spec: Spec) -> TileCount | None:
+    counts = [x for x in retiling.counts_for(spec) if x.tile in _COSTS and x.order is None]
+    return min(counts, key=lambda x: x.live * _COSTS[x.tile], default=None)
+
+
 def plan_pass(most_in_decoding: int, spec: Spec, choose: Choose) -> Plan:
+    inner = retiling.retiled(spec, cheapest_count(spec))
+    return retiling.around(_plan_tiles(most_in_decoding, inner, choose), spec, inner)
+
+
+def _plan_tiles(most_in_decoding: int, spec: Spec, choose: Choose) -> Plan:
     if spec.upstream is not None:
         return (_passes().StreamingBackward if fits_one_tile(spec) else _passes().Backward)(spec, choose)
     if spec.tangents or spec.settings.weights:

@@ -5,14 +5,16 @@ each block are found exactly, in time linear in the length. Interval arithmetic 
 """
 
 import functools
+import operator
 from typing import NamedTuple
 
 import torch
 
-from ..ir.graph import BATCH, DIAGONAL, HEAD, KEY, QUERY, Axis, Node, cast, const, named_input, walk
+from ..ir.graph import BATCH, DIAGONAL, HEAD, KEY, QUERY, Axis, Node, apply, cast, const, named_input, walk, where
 from ..ir.intervals import Interval, end_type
 from ..ir.program import Program
 from .bounds import propagate
+from .positions import reads_both_sides
 from .simplify import simplify
 
 SPANS = ("q_first", "q_last", "kv_first", "kv_last")
@@ -47,12 +49,22 @@ def block_bounds(program: Program) -> BlockBounds:
         return known[node]
 
     for node in walk(program.visible, program.poisoned):
-        if node not in known and node.reads & Axis.POSITION not in (Axis.NONE, Axis.QUERY, Axis.KEY):
+        if node not in known and reads_both_sides(node):
             ends = propagate(node, [] if node.op == "load" else [bounds(arg) for arg in node.args])
             known[node] = Interval(*(x if isinstance(x, Node) else const(x, end_type(node.dtype)) for x in ends))
+            if node.op == "load":
+                known[node] = _load_bounds(node, [bounds(index) for index in node.args], known[node])
     visible, poisoned = bounds(program.visible), bounds(program.poisoned)
     always, ever = simplify([visible.low & ~poisoned.high, visible.high])
     return BlockBounds(tuple(terms), always, ever)
+
+
+def _load_bounds(load: Node, indices: list[Interval], unknown: Interval) -> Interval:
+    """A block that reads one element of a table, as in `chosen[q // 64, kv // 64]`, has that element as its bounds."""
+    is_one = functools.reduce(operator.and_, (apply("eq", x.low, x.high) for x in indices))
+    safe = (cast(where(is_one, x.low, 0), index.dtype) for x, index in zip(indices, load.args, strict=True))
+    element = cast(load.with_args(safe), end_type(load.dtype))
+    return Interval(where(is_one, element, unknown.low), where(is_one, element, unknown.high))
 
 
 def _term_bounds(node: Node, terms: list[Node], first_slot: int) -> Interval:

@@ -8,6 +8,20 @@ import torch
 from ..ir.graph import DIAGONAL, KEY, PROVEN, QUERY, TRUE, Axis, Node, apply, cast, substitute, walk
 from .simplify import simplified
 
+_OF_CAPTURES = "load", "size", "stride"
+
+
+def reads_both_sides(node: Node) -> bool:
+    return node.reads & Axis.POSITION not in (Axis.NONE, Axis.QUERY, Axis.KEY)
+
+
+@functools.lru_cache(maxsize=1024)
+def table_indices(visible: Node) -> tuple[Node, ...]:
+    """Returns the indices by which a mask reads tables of both a query and a key, unless any reads a capture."""
+    loads = [node for node in walk(visible) if node.op == "load" and reads_both_sides(node)]
+    indices = tuple(index for load in loads for index in load.args if index.reads & Axis.POSITION)
+    return () if any(node.op in _OF_CAPTURES for node in walk(*indices)) else indices
+
 
 @functools.lru_cache(maxsize=1024)
 def position_part(visible: Node) -> Node:
@@ -18,7 +32,7 @@ def position_part(visible: Node) -> Node:
         if node.op in ("and", "or") and node.dtype == torch.bool and args != list(node.args):
             parts[node] = simplified(node.with_args(TRUE if arg is None else arg for arg in args))
         else:
-            is_plain = node.op not in ("load", "size", "stride") and not node.reads & (Axis.BATCH | Axis.HEAD)
+            is_plain = node.op not in _OF_CAPTURES and not node.reads & (Axis.BATCH | Axis.HEAD)
             parts[node] = node if is_plain and args == list(node.args) else None
     part = parts[visible]
     return TRUE if part is None else part

@@ -97,7 +97,7 @@ MOD_FUNCTION float divide(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
-#if defined(COARSE_TANH) && !defined(LAB_PLAIN_SIGMOID)
+#ifdef COARSE_TANH
 // The special function unit has time for the exponential alone. So the reciprocal is guessed from the bits, to 5%, and
 // one cubic step takes it to 2^-13.
 MOD_FUNCTION float sigmoid(float x) {

@@ -23,6 +23,7 @@ struct StepQueue {
 constexpr int THREADS = 128 * (1 + GROUPS), ROLE_REGISTERS = 65536 / (BLOCKS * THREADS) / 8 * 8 * (1 + GROUPS);
 constexpr int CONSUMER_REGISTERS = (ROLE_REGISTERS - 24) / GROUPS / 8 * 8;
 constexpr int PRODUCER_REGISTERS = ROLE_REGISTERS - GROUPS * CONSUMER_REGISTERS;
+constexpr bool MOVES_REGISTERS = BLOCKS * THREADS > 256;  // or every thread has as many as it can address
 
 template <class Shared> DEVICE Shared& dynamic_shared() {
   extern __shared__ __align__(1024) char memory[];
@@ -40,15 +41,15 @@ DEVICE void take_roles(StepQueue& queue, const Schedule& schedule, const Masking
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32) - 4;
   if (warp < 0) {
-    give_up_registers<PRODUCER_REGISTERS>();
+    if constexpr (MOVES_REGISTERS) give_up_registers<PRODUCER_REGISTERS>();
+    if (warp >= -2) return assist(warp + 2);
     if (warp == -4 && is_leader()) {
       if constexpr (OWNS_HEADS) run_head_scheduler(queue, schedule, masking.lists, masking.blocks);
       else run_scheduler(queue, schedule, masking.lists, masking.blocks);
     }
     if (warp == -3 && is_leader()) load();
-    if (warp >= -2) assist(warp + 2);
   } else {
-    take_registers<CONSUMER_REGISTERS>();
+    if constexpr (MOVES_REGISTERS) take_registers<CONSUMER_REGISTERS>();
     consume(warp);
   }
 }
