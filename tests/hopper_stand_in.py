@@ -16,6 +16,7 @@ from pliant.runtime.structs import Declarations
 class Module:
     def __init__(self, card, source, device):
         self.card, self.declarations = card, Declarations(source.files)
+        card.loaded.append(source)
 
     def kernel(self, name, threads, shared_bytes=0):
         layout = self.declarations.parameters_of(name)
@@ -35,8 +36,9 @@ class Module:
 
 @contextlib.contextmanager
 def hopper_card(registers=168):
-    """Results are left unwritten. The card lists the kernels that are `launched`."""
-    card, stream = SimpleNamespace(launched=[], registers=registers), SimpleNamespace(index=0, handle=0, capture=0)
+    """Results are left unwritten. The card lists the sources that are `loaded`, and the kernels that are `launched`."""
+    card = SimpleNamespace(loaded=[], launched=[], registers=registers)
+    stream = SimpleNamespace(index=0, handle=0, capture=0)
     driver = {
         "Module": functools.partial(Module, card),
         "Stream": lambda device: contextlib.nullcontext(stream),

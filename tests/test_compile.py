@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from compiled import assert_same, compile_counter, outcome
+from random_attention import deterministic
 from test_mods import GROUPS, UNTRACEABLE, Tables
 from torch.utils.checkpoint import checkpoint
 
@@ -249,8 +250,8 @@ def test_opcheck(backend):
     for func, args in calls:
         is_trained = func is torch.ops.pliant.attention.default
         detach = lambda x, is_trained=is_trained: x.detach().requires_grad_(is_trained and x.requires_grad)
-        tolerance = 8 * torch.finfo(q.dtype).eps  # gradients are summed in any order
         args = torch.utils._pytree.tree_map_only(torch.Tensor, detach, args)
         if is_trained:  # unless the maxima are wanted, the third result is memory that nobody has written
             args = *args[:10], args[10].replace('"wants_max": false', '"wants_max": true'), *args[11:]
-        torch.library.opcheck(func, args, atol=tolerance, rtol=tolerance)
+        with deterministic(True):  # or the gradients of two runs would be summed in different orders
+            torch.library.opcheck(func, args)
