@@ -2,12 +2,13 @@
 
 In decoding, the sequences have unequal lengths and end within a page. So the contiguous call has a mask too, as it
 would in use. `mixed_step` is one packed call for single tokens and chunks of prompts, against a contiguous call for
-each kind.
+each kind, and against FlashAttention-4's paged call if that is installed.
 """
 
 import argparse
 import functools
 import random
+from importlib.util import find_spec
 
 import torch
 from timing import median_milliseconds
@@ -110,14 +111,27 @@ def over_a_cache(query, key, value, counts, lengths):
     return lambda: in_layers(functools.partial(step.attend, query, step.block_mask()))()
 
 
-def over_a_table(query, key, value, counts, lengths):
-    """The pool is an engine's own, and the lengths are whole pages."""
+def engines_pools(key, value, counts, lengths):
+    """Returns the pools, the table, the queries' edges and the lengths, which are whole pages."""
     order = torch.randperm(len(key) // 16, device=key.device)
     pools = [x.unflatten(0, (-1, 16))[order.argsort()] for x in (key, value)]
     table = torch.nn.utils.rnn.pad_sequence(order.split([length // 16 for length in lengths]), batch_first=True)
     edges, used = torch.tensor([0, *counts], device=key.device).cumsum(0), torch.tensor(lengths, device=key.device)
+    return pools, table.int(), edges.int(), used.int()
+
+
+def over_a_table(query, key, value, counts, lengths):
+    pools, table, edges, used = engines_pools(key, value, counts, lengths)
     plan = functools.partial(VarlenPlan, edges, block_table=table, seqused_k=used, mask_mod=pliant.masks.causal)
     return lambda: in_layers(functools.partial(plan().attend, query, *pools))()
+
+
+def flash_attention_4(query, key, value, counts, lengths):
+    from flash_attn.cute import flash_attn_varlen_func
+
+    pools, table, edges, used = engines_pools(key, value, counts, lengths)
+    options = {"cu_seqlens_q": edges, "max_seqlen_q": max(counts), "seqused_k": used, "page_table": table}
+    return in_layers(lambda: flash_attn_varlen_func(query, *pools, causal=True, **options)[0])
 
 
 def mixed_calls(mix=MIX, randn=randn):
@@ -126,7 +140,8 @@ def mixed_calls(mix=MIX, randn=randn):
     counts, lengths = zip(*[sizes for n, *sizes in mix for _ in range(n)], strict=True)
     separate, tensors = [contiguous_call(*x) for x in parts], [packed(x) for x in zip(*parts, strict=True)]
     calls = {"contiguous": in_layers(lambda: [call() for call in separate])}
-    for name, make in ("Step", over_a_cache), ("VarlenPlan", over_a_table):
+    peers = {"FA4": flash_attention_4} if find_spec("flash_attn") else {}
+    for name, make in ({"Step": over_a_cache, "VarlenPlan": over_a_table} | peers).items():
         calls[name] = make(*tensors, counts, lengths)
         torch.testing.assert_close(calls[name]()[0], packed(call() for call in separate), atol=2e-3, rtol=2e-2)
     return calls

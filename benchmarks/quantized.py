@@ -1,4 +1,4 @@
-"""Gives the speed and the error of `quantize=True`, beside pliant's 16-bit kernel.
+"""Gives the speed and the error of `quantize=True`, beside pliant's 16-bit kernel and FlexAttention in float8.
 
 Without a Hopper GPU it gives the errors alone, of the same arithmetic in plain PyTorch. `--perplexity` always uses
 that, and downloads SmolLM2.
@@ -7,10 +7,12 @@ that, and downloads SmolLM2.
 import argparse
 import dataclasses
 import functools
+from collections.abc import Callable
 from pydoc_data.topics import topics
 
 import eight_bits
 import torch
+from contestants import flex, ours
 from tables import row, table
 from timing import median_milliseconds
 from workloads import WORKLOADS, Workload, causal, dense
@@ -25,29 +27,33 @@ SPEEDS = {
     "head size 64": Workload(1, 48, 16384, 64, dense, (1,)),
     "head size 256": Workload(1, 12, 16384, 256, dense, (1,)),
 }
-DTYPES = torch.bfloat16, torch.float8_e4m3fn
 MODEL, ROWS, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 2048
 
 
+def calls_of(workload: Workload) -> dict[str, Callable]:
+    inputs, mods = workload.inputs("cuda", torch.bfloat16), workload.mods("cuda")
+    narrow, attend = [x.to(torch.float8_e4m3fn) for x in inputs], ours(workload, mods)
+    return {
+        "bfloat16": functools.partial(attend, *inputs),
+        "quantized": functools.partial(attend, *inputs, quantize=True),
+        "from float8": functools.partial(attend, *narrow, quantize=True),
+        "flex": functools.partial(flex(workload, mods), *narrow),
+    }
+
+
 def print_speeds() -> None:
-    table("workload", "bfloat16, ms", "quantized, ms", "speed", "from float8, ms", "speed")
+    table("workload", "bfloat16, ms", "speed when quantized", "from float8", "flex from float8")
     for name, workload in SPEEDS.items():
-        inputs = workload.inputs("cuda", torch.bfloat16)
-        mask = workload.mods("cuda").block_mask(workload.q_len, workload.q_len, "cuda")
-        attend = functools.partial(pliant.flex_attention, block_mask=mask)
-        quantized = [functools.partial(attend, *[x.to(dtype) for x in inputs], quantize=True) for dtype in DTYPES]
-        plain, *others = median_milliseconds(
-            dict(enumerate([functools.partial(attend, *inputs), *quantized])), 9
-        ).values()
-        row(name, f"{plain:.3g}", *[cell for ms in others for cell in (f"{ms:.3g}", f"{plain / ms:.2f}")])
+        plain, *others = median_milliseconds(calls_of(workload), 9).values()
+        row(name, f"{plain:.3g}", *[f"{plain / ms:.2f}" for ms in others])
 
 
 def print_errors(device: str) -> None:
     table("inputs", "error in bfloat16", "quantized", "float8 by tensor")
     for kind in eight_bits.INPUTS:
         inputs = eight_bits.drawn(kind, 2, 1024, 4096, device)
-        ours = pliant.flex_attention(*inputs, quantize=True) if device == "cuda" else eight_bits.emulated(*inputs)[0]
-        outs = pliant.flex_attention(*inputs), ours, eight_bits.by_tensor(*inputs)
+        got = pliant.flex_attention(*inputs, quantize=True) if device == "cuda" else eight_bits.emulated(*inputs)[0]
+        outs = pliant.flex_attention(*inputs), got, eight_bits.by_tensor(*inputs)
         row(kind, *[f"{eight_bits.error_of(out, *inputs):.1%}" for out in outs])
 
 

@@ -1,6 +1,7 @@
-"""Times index masks, weights, tangents, softmax=False, vmap, and latent and float8 decoding, where no peer runs.
+"""Times index masks, weights, tangents, softmax=False, vmap, and latent and float8 decoding.
 
-A row gives TFLOP/s, or its speed over pliant's own plain call.
+A row gives TFLOP/s, or its speed over pliant's own plain call. `nsa` gives the speed over the kernels of the fla-core
+package, and is run only if asked for.
 """
 
 import argparse
@@ -44,6 +45,26 @@ def index_blocks():
 def index_latent():
     query, key = *randn(1, 128, 4096, 576), *randn(1, 1, 16384, 576)
     return indexed(query, key, key[..., :512], (query, key), picks(1, 4096, 16384, 2048), 1)
+
+
+def nsa():
+    """As `index_blocks`, but causal, which those kernels always are."""
+    from fla.ops.nsa import parallel_nsa
+
+    inputs = *randn(1, 16384, 32, 128), *randn(1, 16384, 2, 128, count=2)
+    is_past = torch.arange(256) <= torch.arange(16384)[:, None, None] // 64
+    ratings, blocks = ((1 + torch.rand(1, 16384, 2, 256)) * is_past).topk(16)
+    blocks = blocks.where(ratings > 0, -1)
+    mask = pliant.create_index_mask(blocks.transpose(1, 2), 16384, BLOCK_SIZE=64, mask_mod=causal)
+    theirs = functools.partial(parallel_nsa, *inputs, block_indices=blocks)
+
+    def ours():
+        by_heads = [x.transpose(1, 2) for x in inputs]
+        return pliant.flex_attention(*by_heads, None, mask, enable_gqa=True).transpose(1, 2)
+
+    torch.testing.assert_close(ours(), theirs(), atol=2e-2, rtol=2e-2)
+    forward, backward = zip(both_passes(ours, inputs), both_passes(theirs, inputs), strict=True)
+    return {"forward": forward, "backward": backward}
 
 
 def sigmoid():
@@ -91,14 +112,12 @@ def fp8_cache():
     return {"eager": (ours, plain), "from a CUDA graph": (graph_of(ours), graph_of(plain))}
 
 
-WORKLOADS = {
-    x.__name__: x
-    for x in (index_blocks, index_latent, sigmoid, tangent, key_weights, per_sample, latent_decoding, fp8_cache)
-}
+USUAL = index_blocks, index_latent, sigmoid, tangent, key_weights, per_sample, latent_decoding, fp8_cache
+WORKLOADS = {x.__name__: x for x in (*USUAL, nsa)}
 
 
 def measure(call, yardstick) -> tuple[str, str]:
-    """The yardstick is a count of FLOPs, or a plain call."""
+    """The yardstick is a count of FLOPs, or another call."""
     times = median_milliseconds({"ours": call} | ({"plain": yardstick} if callable(yardstick) else {}), rounds=9)
     ms = times["ours"]
     return f"{ms:.3g}", f"{times['plain'] / ms:.2f}x" if callable(yardstick) else f"{yardstick / ms / 1e9:.0f} TFLOP/s"
@@ -106,7 +125,7 @@ def measure(call, yardstick) -> tuple[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[x.__name__ for x in USUAL])
     names = parser.parse_args().workloads
     print(torch.cuda.get_device_name())
     table("workload", "ms", "speed")
