@@ -215,7 +215,7 @@ def test_every_head_size_has_a_tiling(chip):
 def test_the_gradient_of_a_capture_gets_room_on_a_geforce_alone():
     """Summing a table's diagonals takes 16 KiB beside the 96 of three stages."""
     work = tilings.Work(tilings.Role.QUERY_GRADIENTS, 128, 128, 2, 128, (128, 128))
-    stages = lambda chip, trains: tilings.ranked(work, CHIPS[chip], 0, trains)[0].stages
+    stages = lambda chip, trains: tilings.ranked(work, CHIPS[chip], 8, trains)[0].stages
     assert [stages("sm_86", False), stages("sm_86", True), stages("sm_80", True)] == [3, 2, 3]
 
 

@@ -87,13 +87,26 @@ _FIRST_ON_HOPPER = {
     (Role.KEY_GRADIENTS, 128): Tiling(128, 64, 8, 3),
     (Role.KEY_GRADIENTS, 256): Tiling(128, 32, 8, 3, twice=True),
 }
+# These won a sweep with Ampere's instructions, on an H200. They leave registers only for light mods.
+_FIRST_ON_AMPERE = {
+    (Role.FORWARD, 128): Tiling(128, 32, 4, 3),
+    (Role.QUERY_GRADIENTS, 64): Tiling(128, 64, 4, 3),
+    (Role.QUERY_GRADIENTS, 128): Tiling(64, 64, 4, 2),
+    (Role.KEY_GRADIENTS, 64): Tiling(128, 32, 4, 3),
+    (Role.KEY_GRADIENTS, 128): Tiling(64, 64, 4, 2),
+}
+LIGHT_MODS = 4  # operations on each score
+
+
+def _measured_first(work: Work, chip: Chip, heft: int) -> Tiling | None:
+    is_ampere = chip.target.backend == "cuda" and 80 <= chip.target.arch < 90 and heft <= LIGHT_MODS
+    firsts = _FIRST_ON_HOPPER if chip.target.arch == 90 else _FIRST_ON_AMPERE if is_ampere else {}
+    return firsts.get((work.role, max(64, 1 << (max(work.columns) - 1).bit_length()))) if work.itemsize == 2 else None
 
 
 def ranked(work: Work, chip: Chip, heft: int, trains_captures: bool = False) -> list[Tiling]:
     """Returns the tilings, likeliest first. `heft` is how many operations the mods do on each score."""
-    first = None
-    if chip.target.arch == 90 and work.itemsize == 2:
-        first = _FIRST_ON_HOPPER.get((work.role, max(64, 1 << (max(work.columns) - 1).bit_length())))
+    first = _measured_first(work, chip, heft)
 
     def demerits(tiling: Tiling) -> tuple[Any, ...]:
         straddles_needlessly = work.straddles(tiling) and min(work.grain) >= 32

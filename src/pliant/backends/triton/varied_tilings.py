@@ -5,14 +5,14 @@ import itertools
 from ...runtime.triton_launcher import Chip
 from . import tilings
 from .kernels.rows import part_edges
-from .tilings import LONGEST_SIDE, Role, Tiling, Work
+from .tilings import LIGHT_MODS, LONGEST_SIDE, Role, Tiling, Work
 from .variation import Variation
 
 _NO_VALUES = 16  # the narrowest width that a tile can have
 _WGMMA_ROWS = 64
 _TILE_REGISTERS = 192  # of a thread, which leaves some for addresses and mods
 _WIDE = 512  # columns, from which a backward pass would spill with `_WGMMA_ROWS` of them gathered
-_LIGHT_MODS, _HEAVY_MODS = 4, 64  # operations on each score
+_HEAVY_MODS = 64  # operations on each score
 _WEIGHING = Tiling(128, 128, 4, 2)
 _SMALLEST = Tiling(16, 16, 4, 1)
 
@@ -72,7 +72,7 @@ def _has_wgmma(itemsize: int, chip: Chip) -> bool:
 
 def _weighs_on_hopper(work: Work, chip: Chip, heft: int) -> bool:
     """Whether the scores of a `_WEIGHING` tile fit in the registers, as they do with no sums beside them."""
-    is_light = heft <= _LIGHT_MODS and work.columns[0] <= 128
+    is_light = heft <= LIGHT_MODS and work.columns[0] <= 128
     return _has_wgmma(work.itemsize, chip) and is_light and not work.straddles(_WEIGHING)
 
 
@@ -85,7 +85,7 @@ def _serving(work: Work, variation: Variation, heft: int) -> list[Tiling]:
     if work.tallest == LONGEST_SIDE and width <= 64:
         return [Tiling(128, 64, 4, 3)]
     if work.tallest == LONGEST_SIDE:  # 128 keys leave no register for a mod
-        return [Tiling(128, 128 if heft <= _LIGHT_MODS and not variation.float8 else 64, 8, 3)]
+        return [Tiling(128, 128 if heft <= LIGHT_MODS and not variation.float8 else 64, 8, 3)]
     if work.tallest == _WGMMA_ROWS and width >= _WIDE and variation.value_is_key:  # two warpgroups share the sums
         return [Tiling(64, 64, 8, 2), Tiling(64, 32, 8, 4)]
     if work.tallest < _WGMMA_ROWS and width <= 128 and variation.float8:  # as many bytes as in a usual tile
@@ -101,7 +101,10 @@ def _gathering(work: Work, variation: Variation, chip: Chip) -> list[Tiling]:
     is_backward = work.role in (Role.QUERY_GRADIENTS, Role.KEY_GRADIENTS) and not variation.weights
     if is_backward and max(work.columns) >= _WIDE and work.itemsize == 2 and chip.target.backend == "cuda":
         return [Tiling(min(work.tallest, 32), 16 if variation.adds_to_keys else 32, 8, 2)]
-    return _gathering_on_hopper(work, variation, chip) if _gathers_for_wgmma(work, variation, chip) else []
+    if not _gathers_for_wgmma(work, variation, chip):
+        return []
+    is_latent = work.role is Role.DECODE and work.tallest == _WGMMA_ROWS and max(work.columns) >= _WIDE
+    return [Tiling(64, 32, 8, 3)] * (is_latent and variation.value_is_key) + _gathering_on_hopper(work, variation, chip)
 
 
 def _gathering_on_hopper(work: Work, variation: Variation, chip: Chip) -> list[Tiling]:
