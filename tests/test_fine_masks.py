@@ -16,6 +16,7 @@ import pliant
 from pliant.attention import check_call
 from pliant.backends import hopper, plans, retiling
 from pliant.backends.hopper import fine_masks
+from pliant.backends.spec import Trained
 from pliant.inspection.explanation import specified
 from pliant.sparsity import tile_counts
 from pliant.sparsity.lists import blocks_of
@@ -104,6 +105,13 @@ def test_an_order_is_taken_only_if_it_clearly_wins():
     assert choice_for(lambda b, h, q, k: q // 1024 >= k // 1024, 8192) is None
     assert choice_for(window(128), 8192)[:2] == (None, (64, 64))
     assert choice_for(dilated(4, 2048), 8192, dropout_p=0.1).order is None
+
+
+@pytest.mark.parametrize(("size", "has_two"), [(128, True), (512, False)])
+def test_rows_of_few_keys_get_a_kernel_for_their_queries(size, has_two):
+    forward = spec_of(window(size), 8192)[0]
+    backward = forward._replace(trained=Trained(()), upstream=(forward.out, forward.out))
+    assert fine_masks.has_two_kernels(retiling.retiled(backward, fine_masks.cheapest_count(backward))) == has_two
 
 
 def test_the_part_of_a_mask_that_reads_tensors_is_left_out_of_the_count():

@@ -23,7 +23,8 @@ _FORWARD_COSTS: _Costs = {
     256: {_TALL: 1, _SMALL: 1.4},
 }
 _BACKWARD_COSTS: _Costs = {64: {USUAL_TILE: 1, _SMALL: 1.4}, 128: {_WIDE: 1, _SMALL: 1.4}, 256: {_SMALL: 1}}
-_QUANTIZED_COST = 0.8
+_QUANTIZED_COST = 0.85
+_FEW_KEYS = 256  # live in a row. Clearing and rounding its sums of dQ then takes longer than a second kernel would
 _ORDER_COST = 1.1  # so that an order is taken only if it clearly wins
 
 
@@ -35,7 +36,17 @@ def cheapest_count(spec: Spec, may_quantize: bool = False) -> TileCount | None:
     if may_quantize:
         costs = costs | {USUAL_TILE: _QUANTIZED_COST}
     counts = [x for x in retiling.counts_for(spec) if x.tile in costs and (x.order is None or _may_reorder(spec))]
+    if spec.upstream is not None and _may_have_two_kernels(spec):
+        counts = [x for x in counts if _has_few_keys(spec, x)] or counts
     return min(counts, key=lambda x: x.live * costs[x.tile] * (_ORDER_COST if x.order else 1), default=None)
+
+
+def _has_few_keys(spec: Spec, count: TileCount) -> bool:
+    return count.tile == _SMALL and count.live * spec.extents[3] <= _FEW_KEYS
+
+
+def _may_have_two_kernels(spec: Spec) -> bool:
+    return spec.trained is not None and not spec.trained.slots and max(spec.query.shape[3], spec.value.shape[3]) <= 128
 
 
 def _may_reorder(spec: Spec) -> bool:
@@ -75,8 +86,10 @@ def forward_config(spec: Spec, operands: Operands, usual: ForwardConfig) -> Forw
 
 def has_two_kernels(spec: Spec) -> bool:
     """Whether dQ is better found by a kernel of its own. Small tiles have too few scores to repay wide sums."""
-    is_wide = 64 < max(spec.query.shape[3], spec.value.shape[3]) <= 128
-    return spec.trained is not None and not spec.trained.slots and is_wide and tile_of(spec) == _SMALL
+    if not _may_have_two_kernels(spec) or tile_of(spec) != _SMALL:
+        return False
+    is_wide = max(spec.query.shape[3], spec.value.shape[3]) > 64
+    return is_wide or any(_has_few_keys(spec, count) for count in spec.tile_counts)
 
 
 def backward_config(spec: Spec, operands: Operands, usual: BackwardConfig) -> BackwardConfig | None:
