@@ -1,7 +1,7 @@
 """Gives the speed and the error of `quantize=True`, beside pliant's 16-bit kernel and FlexAttention in float8.
 
-Without a Hopper GPU it gives the errors alone, of the same arithmetic in plain PyTorch. `--perplexity` always uses
-that, and downloads SmolLM2.
+The back end is forced, so that 8 bits are used where they lose too. Without a Hopper GPU it gives the errors alone, of
+the same arithmetic in plain PyTorch. `--perplexity` always uses that, and downloads SmolLM2.
 """
 
 import argparse
@@ -27,12 +27,13 @@ SPEEDS = {
     "head size 64": Workload(1, 48, 16384, 64, dense, (1,)),
     "head size 256": Workload(1, 12, 16384, 256, dense, (1,)),
 }
+FORCED = {"quantize": True, "kernel_options": {"BACKEND": "FLASH"}}
 MODEL, ROWS, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 2048
 
 
 def calls_of(workload: Workload) -> dict[str, Callable]:
     inputs, mods = workload.inputs("cuda", torch.bfloat16), workload.mods("cuda")
-    narrow, attend = [x.to(torch.float8_e4m3fn) for x in inputs], ours(workload, mods)
+    narrow, attend = [x.to(torch.float8_e4m3fn) for x in inputs], ours(workload, mods, "FLASH")
     return {
         "bfloat16": functools.partial(attend, *inputs),
         "quantized": functools.partial(attend, *inputs, quantize=True),
@@ -52,7 +53,7 @@ def print_errors(device: str) -> None:
     table("inputs", "error in bfloat16", "quantized", "float8 by tensor")
     for kind in eight_bits.INPUTS:
         inputs = eight_bits.drawn(kind, 2, 1024, 4096, device)
-        got = pliant.flex_attention(*inputs, quantize=True) if device == "cuda" else eight_bits.emulated(*inputs)[0]
+        got = pliant.flex_attention(*inputs, **FORCED) if device == "cuda" else eight_bits.emulated(*inputs)[0]
         outs = pliant.flex_attention(*inputs), got, eight_bits.by_tensor(*inputs)
         row(kind, *[f"{eight_bits.error_of(out, *inputs):.1%}" for out in outs])
 

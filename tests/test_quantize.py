@@ -14,6 +14,9 @@ from random_attention import band, cases, inputs
 from random_mods import seeded
 
 import pliant
+from pliant.attention import check_call
+from pliant.backends import hopper
+from pliant.inspection.explanation import specified
 from pliant.masks import causal
 
 HOPPER = Backend("FLASH", "cuda", HALF_DTYPES)
@@ -88,6 +91,23 @@ def test_explain_says_why_a_call_stays_in_16_bits(call, cause):
     assert launched == ["forward"] and "16 bits" in reason and cause in reason
 
 
+@pytest.mark.parametrize(
+    ("length", "width", "dtype", "cause"),
+    [
+        (16384, 128, torch.bfloat16, None),
+        (4096, 128, torch.bfloat16, "repay"),
+        (16384, 64, torch.bfloat16, "head size"),
+        (16384, 256, torch.bfloat16, "head size"),
+        (4096, 64, E4M3, None),
+    ],
+)
+def test_unless_the_back_end_is_forced_copies_are_made_only_where_they_gain(length, width, dtype, cause):
+    x = torch.empty(1, 2, length, width, dtype=dtype)
+    with hopper_card():
+        reason = hopper.why_not_quantized(specified(check_call(x, x, x, quantize=True))[0])
+    assert reason is None if cause is None else cause in reason
+
+
 @on_hopper
 @pytest.mark.parametrize("kind", eight_bits.INPUTS)
 @pytest.mark.parametrize("width", [64, 128, 256])
@@ -153,9 +173,10 @@ def test_blocks_of_zeros():
 def test_an_image_window_is_quantized_in_its_own_order():
     tensors, mask_mod = HOPPER.inputs(1, 4, 8192, width=128), pliant.masks.neighborhood((16, 512), (9, 65))
     mask = pliant.create_block_mask(mask_mod, None, None, 8192, 8192)
-    kernels = pliant.explain(*tensors, None, mask, quantize=True).kernels["forward"]
+    options = {"quantize": True, "kernel_options": HOPPER.options}
+    kernels = pliant.explain(*tensors, None, mask, **options).kernels["forward"]
     assert "8-bit" in kernels and "patches" in kernels
-    assert_within_the_bar(pliant.flex_attention(*tensors, None, mask, quantize=True), tensors, None, mask_mod)
+    assert_within_the_bar(pliant.flex_attention(*tensors, None, mask, **options), tensors, None, mask_mod)
 
 
 @on_hopper

@@ -23,7 +23,8 @@ _BALANCE_FLOATS = 2 * 256
 _TILE = USUAL_TILE[0]
 _LEAST_WIDTH = 64
 _NAMES = "query", "key", "value"
-_LEAST_QUERIES, _LEAST_KEYS = 1024, 2048  # with fewer, making the copies takes longer than 8 bits save
+_LEAST_QUERIES, _LEAST_KEYS = 1024, 2048
+_SCORES_PER_ROW = 2000  # on which 8 bits save the time of copying one query, key or value. Measured on an H200
 
 
 def why_not(spec: Spec) -> str | None:
@@ -43,8 +44,20 @@ def why_never(spec: Spec) -> str | None:
         return "at this head size the softmax sets the pace, and not the products"
     if v_width > QUANTIZED_VALUES and v_width != 2 * QUANTIZED_VALUES:
         return f"there is no 8-bit kernel for values of size {v_width}"
-    is_short = spec.query.shape[2] < _LEAST_QUERIES or spec.key.shape[2] < _LEAST_KEYS
-    return "the call is too short to gain" if is_short else None
+    if spec.query.shape[2] < _LEAST_QUERIES or spec.key.shape[2] < _LEAST_KEYS:
+        return "the call is too short to gain"
+    return None if spec.has_float8_query or spec.settings.backend == "FLASH" else _why_copies_lose(spec)
+
+
+def _why_copies_lose(spec: Spec) -> str | None:
+    """A mask that has not been counted is taken to show half of the scores."""
+    if not _LEAST_WIDTH < spec.value.shape[3] <= QUANTIZED_VALUES:
+        return "16 bits are faster at this head size"
+    q_len, kv_len = spec.extents[2:]
+    counted = [x.live for x in spec.tile_counts if x.tile == USUAL_TILE]
+    scores = q_len * kv_len * min(counted, default=0.5 if spec.mask_slices else 1)
+    is_repaid = scores > _SCORES_PER_ROW * (q_len + 2 * kv_len / spec.group)
+    return None if is_repaid else "the rows are too short to repay the 8-bit copies"
 
 
 def launch(spec: Spec, choose: Choose) -> "Float8Launch | QuantizingLaunch":

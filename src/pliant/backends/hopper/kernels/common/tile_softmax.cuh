@@ -13,6 +13,12 @@
 constexpr float PEAK_BYTE = 0x7e, LOG2_OF_PEAK = 8.80735492f;
 constexpr float HEADROOM = 16;  // the exponent by which a peak may pass the reference before that moves
 constexpr float HALF_STEP = 0x1p-24f;  // the least float16, whose bits are those of the integer 1
+constexpr float FINE_STEPS = 1 << 18;  // beyond which a peak would not cancel in a fused multiply-add
+
+// Without a score mod, the exponent's multiply-add scales the int32 products. An integer addition to this number's bits
+// makes them floats. It is quicker than a conversion, and the floats still order as integers.
+constexpr bool KEEPS_PRODUCTS = IS_INT8 && IS_PLAIN_SCORE;
+constexpr float PRODUCT_ZERO = 0x1.8p23f;
 
 // Rounds two multiples of HALF_STEP to integers of 16 bits. A negative one gives 0, and NaN gives e4m3's NaN.
 DEVICE u32 pack_steps(float low, float high) {
@@ -31,28 +37,29 @@ struct TileSoftmax : Softmax {
 
   DEVICE bool is_coarse(float) const { return false; }
 
-  // Turns int32 products into scores. Without a score mod, the exponent's own multiply-add does most of that.
+  // Turns int32 products into scores.
   DEVICE void restore(float (&scores)[SCORES], const TileScales& steps) {
     value_step = steps.keys.y;
     UNROLL for (int half = 0; half < 2; ++half)
       slopes[half] = steps.queries[half].x * steps.keys.x, offsets[half] = steps.queries[half].y;
     UNROLL for (int i = 0; i < SCORES; ++i) {
-      scores[i] = __float_as_int(scores[i]);
-      if (!IS_PLAIN_SCORE) scores[i] = scores[i] * slopes[half_of(i)] + offsets[half_of(i)];
+      const int product = __float_as_int(scores[i]);
+      scores[i] = KEEPS_PRODUCTS ? __int_as_float(product + __float_as_int(PRODUCT_ZERO))
+                                 : product * slopes[half_of(i)] + offsets[half_of(i)];
     }
   }
 
   DEVICE bool weigh(u32 (&weights)[SCORES / 4], float (&logits)[SCORES], float factor, Bits, bool, float (&shrink)[2]) {
     float peaks[2], true_peaks[2], rates[2];
     UNROLL for (int half = 0; half < 2; ++half) {
-      peaks[half] = fmaxf(row_max(largest_of(half, logits)), LOWEST);
-      true_peaks[half] = peaks[half] == LOWEST ? LOWEST : peaks[half] * slope(half) + offset(half);
-      rates[half] = fmaxf(slope(half) * factor, 0x1p-100f) * (8 * HALF_STEP);
+      peaks[half] = fmaxf(row_max(KEEPS_PRODUCTS ? largest_product(half, logits) : largest_of(half, logits)), LOWEST);
+      const bool is_true = !KEEPS_PRODUCTS || peaks[half] == LOWEST;
+      true_peaks[half] = is_true ? peaks[half] : (peaks[half] - PRODUCT_ZERO) * slopes[half] + offsets[half];
+      rates[half] = fmaxf(KEEPS_PRODUCTS ? slopes[half] * factor : factor, 0x1p-100f) * (8 * HALF_STEP);
     }
     const bool moved = follow(true_peaks, factor, shrink);
-    // A huge peak would not cancel in a fused multiply-add.
     const float largest = fmaxf(fabsf(peaks[0]) * rates[0], fabsf(peaks[1]) * rates[1]);
-    if (__any_sync(WHOLE_WARP, largest > FINE_EXPONENT * 8 * HALF_STEP)) {
+    if (__any_sync(WHOLE_WARP, largest > FINE_STEPS * HALF_STEP)) {
       UNROLL for (int i = 0; i < SCORES; ++i) logits[i] -= peaks[half_of(i)];
       fill(peaks, 0);
     }
@@ -66,8 +73,14 @@ struct TileSoftmax : Softmax {
   }
 
  private:
-  DEVICE float slope(int half) const { return IS_INT8 && IS_PLAIN_SCORE ? slopes[half] : 1; }
-  DEVICE float offset(int half) const { return IS_INT8 && IS_PLAIN_SCORE ? offsets[half] : 0; }
+  // One instruction takes the maximum of three integers, but of only two floats.
+  DEVICE static float largest_product(int half, const float (&logits)[SCORES]) {
+    const auto bits = [&](int rank) { return __float_as_int(logits[element_at(half, rank)]); };
+    int largest[2] = {bits(0), bits(1)};
+    UNROLL for (int pair = 1; pair < SCORES_PER_ROW / 2; ++pair)
+      largest[pair % 2] = max(max(largest[pair % 2], bits(2 * pair)), bits(2 * pair + 1));
+    return __int_as_float(max(largest[0], largest[1]));
+  }
 
   // Finds the tile's weights, and returns whether the reference had to move for them.
   DEVICE bool follow(const float (&peaks)[2], float factor, float (&shrink)[2]) {
