@@ -70,7 +70,7 @@ def draw_chart(results: dict, path: Path) -> None:
         "over the fastest peer": _is_peer,
     }
     rows = {name: row for name, row in results["rows"].items() if _ratio(row.get("forward", {}))}
-    figure = Figure(figsize=(10, 8), layout="constrained")
+    figure = Figure(figsize=(10, 1.5 + 0.28 * len(rows)), layout="constrained")
     for axes, direction in zip(figure.subplots(1, 2, sharey=True), DIRECTIONS, strict=True):
         for offset, (label, against) in zip((-0.2, 0.2), rivals.items(), strict=True):
             ratios = [_ratio(row.get(direction, {}), against) or 0 for row in rows.values()]
