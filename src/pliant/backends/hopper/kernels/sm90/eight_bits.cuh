@@ -8,7 +8,6 @@
 #include "tile_softmax.cuh"
 
 constexpr int PER_COLUMN = 2;  // elements in a tile's column of 16 bits
-constexpr bool OVERLAPS_MODS = true;  // whether the mods always run beside the previous tile's values
 constexpr int TRANSPOSERS = 2, ONES = 8;
 static_assert(TILE_QUERIES == 128 && TILE_KEYS == ROW_BYTES && V_WIDTH <= ROW_BYTES && !DROPS);
 

@@ -120,14 +120,13 @@ class Consumer {
     const bool must_move = TRACKS_MAX || softmax.is_coarse(factor) || step.is(Step::FIRST);
     const TileScales scales = finish_scores(step);
     const Normaliser finished = softmax;
-    if (!OVERLAPS_VALUES && !OVERLAPS_MODS) retire_values(step, finished);
+    if (!OVERLAPS_VALUES) retire_values(step, finished);  // then the old and the new weights can share registers
 
     if (step.is(Step::FIRST)) softmax = {};
     restore_scores(softmax, scores, scales);
     modify_scores(step, visibility);
     if (HAS_BIAS_TILE) pin(scores), start_bias_tile(following);
-    if (!OVERLAPS_VALUES && OVERLAPS_MODS) pin(scores), retire_values(step, finished);
-    u32 new_weights[WEIGHT_WORDS];  // unless OVERLAPS_VALUES, they can take the old ones' registers
+    u32 new_weights[WEIGHT_WORDS];
     float shrink[2];
     const bool moved = softmax.weigh(new_weights, scores, factor, kept, must_move, shrink);
     if (OVERLAPS_VALUES) retire_values(step, finished);

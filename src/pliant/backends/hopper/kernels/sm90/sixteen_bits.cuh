@@ -6,7 +6,6 @@
 #include "softmax.cuh"
 
 constexpr int PER_COLUMN = 1;  // elements in a tile's column of 16 bits
-constexpr bool OVERLAPS_MODS = false;
 
 template <bool IS_SOFTMAX> struct Choice { using Normaliser = Softmax; };
 template <> struct Choice<false> { using Normaliser = NoSoftmax; };
