@@ -9,8 +9,13 @@ import torch
 
 from pliant.backends import plans
 from pliant.backends.hopper import search, tile_lists
+from pliant.backends.spec import Trained
 from pliant.runtime import cuda
 from pliant.runtime.structs import Declarations
+
+
+def backward_of(spec):
+    return spec._replace(trained=Trained(()), upstream=(spec.out, spec.out))
 
 
 class Module:

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from conftest import HALF_DTYPES, NEEDS_GPU, NEEDS_HOPPER, Backend, on_hopper
-from hopper_stand_in import hopper_card
+from hopper_stand_in import backward_of, hopper_card
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from oracle import check
@@ -16,7 +16,6 @@ import pliant
 from pliant.attention import check_call
 from pliant.backends import hopper, plans, retiling
 from pliant.backends.hopper import fine_masks
-from pliant.backends.spec import Trained
 from pliant.inspection.explanation import specified
 from pliant.sparsity import tile_counts
 from pliant.sparsity.lists import blocks_of
@@ -109,8 +108,7 @@ def test_an_order_is_taken_only_if_it_clearly_wins():
 
 @pytest.mark.parametrize(("size", "has_two"), [(128, True), (512, False)])
 def test_rows_of_few_keys_get_a_kernel_for_their_queries(size, has_two):
-    forward = spec_of(window(size), 8192)[0]
-    backward = forward._replace(trained=Trained(()), upstream=(forward.out, forward.out))
+    backward = backward_of(spec_of(window(size), 8192)[0])
     assert fine_masks.has_two_kernels(retiling.retiled(backward, fine_masks.cheapest_count(backward))) == has_two
 
 

@@ -7,13 +7,13 @@ import pytest
 import test_functions
 import test_mods
 import torch
-from hopper_stand_in import hopper_card
+from hopper_stand_in import backward_of, hopper_card
+from test_fine_masks import HOPPER, dilated, window
 
 import pliant
 from pliant.attention import check_call
 from pliant.backends import hopper
 from pliant.backends.hopper import config, search, source
-from pliant.backends.spec import Trained
 from pliant.compiler.binding import bind
 from pliant.compiler.render.c import CUDA_HEADERS, POSITION_ARGUMENTS, render_captures, render_function
 from pliant.compiler.trace.tracer import trace
@@ -187,22 +187,23 @@ def test_blocks_that_own_heads_keep_their_products_asynchronous(width, height):
     assert "C75" not in log and max(map(int, re.findall(r"(\d+) bytes spill", log))) <= 64
 
 
-def test_the_common_headers_need_nothing_of_hopper():
-    """Ada is the first architecture that rounds to float8."""
+@pytest.mark.parametrize(
+    ("architecture", "left_out"), [("sm_80", ("bias_tile", "quantize")), ("sm_89", ("bias_tile",))], ids=str
+)
+def test_the_common_headers_need_nothing_of_hopper(architecture, left_out):
+    """Ada is the first architecture that rounds to float8, as quantize.cuh does."""
     kernel = sources("relative_bias", 64, 64, trained=(0,))[1]
     common = sorted((Path(source.__file__).parent / "kernels/common").glob("*.cuh"))
-    text = "".join(f'#include "{name}"\n' for name in ("config.h", *(x.name for x in common if x.stem != "bias_tile")))
+    text = "".join(f'#include "{name}"\n' for name in ("config.h", *(x.name for x in common if x.stem not in left_out)))
     files = {name: kernel.files[name] for name in ("config.h", "mods.h")} | read_files(*CUDA_HEADERS, *common)
     of_forward = "constexpr int TRACKS_MAX = 0, IS_INT8 = 1, IS_PLAIN_SCORE = 1, VALUE_PARTS = 1;\n"
-    assert compile_source(Source("common.cu", files | {"common.cu": of_forward + text}, "sm_89")).cubin
+    assert compile_source(Source("common.cu", files | {"common.cu": of_forward + text}, architecture)).cubin
 
 
-window = lambda b, h, q, k: (q >= k) & (q - k < 128)
-dilated = lambda b, h, q, k: ((q - k).abs() < 2048) & ((q - k) % 4 == 0)
 PLANNED = {
-    "small tiles": (window, 128, 16, {}),
-    "heads that share a tile": (window, 64, 2, {}),
-    "an order": (dilated, 64, 16, {}),
+    "small tiles": (window(128), 128, 16, {}),
+    "heads that share a tile": (window(128), 64, 2, {}),
+    "an order": (dilated(4, 2048), 64, 16, {}),
     "no softmax": (causal, 128, 16, {"score_mod": pliant.scores.sigmoid(-9.0), "softmax": False}),
     "8 bits": (causal, 128, 16, {"quantize": True}),
     "8 bits with a mod": (causal, 64, 16, {"score_mod": MODS["softcap"][0], "quantize": True}),
@@ -216,12 +217,15 @@ def test_the_kernels_that_a_plan_chooses_do_not_spill(name):
     q, k = (torch.empty(1, heads, LENGTH, width, dtype=torch.bfloat16) for heads in (16, kv_heads))
     mask = pliant.create_block_mask(mask_mod, None, None, LENGTH, LENGTH, "cpu")
     with hopper_card(registers=255) as card:
-        forward = specified(check_call(q, k, k, block_mask=mask, enable_gqa=True, **options))[0]
-        for spec in forward, forward._replace(trained=Trained(()), upstream=(forward.out, forward.out)):
+        call = check_call(q, k, k, block_mask=mask, enable_gqa=True, kernel_options=HOPPER.options, **options)
+        forward = specified(call)[0]
+        for spec in forward, backward_of(forward):
             hopper.plan(spec, lambda search: search.build(search.candidates()[0]))
     assert {"forward.cu", "backward.cu"} <= {kernel.name for kernel in card.loaded}
+    has_eight_bits = lambda kernel: "EIGHT_BITS" in kernel.files.get("config.h", "")
+    assert any(map(has_eight_bits, card.loaded)) == ("quantize" in options)
     for kernel in card.loaded:
-        log, allowed = compile_source(kernel).log, 8 * ("EIGHT_BITS" in kernel.files.get("config.h", ""))
+        log, allowed = compile_source(kernel).log, 8 if has_eight_bits(kernel) else 0
         assert "C75" not in log and max(map(int, re.findall(r"(\d+) bytes spill", log))) <= allowed, kernel.name
 
 
