@@ -140,7 +140,7 @@ def mixed_calls(mix=MIX, randn=randn):
     counts, lengths = zip(*[sizes for n, *sizes in mix for _ in range(n)], strict=True)
     separate, tensors = [contiguous_call(*x) for x in parts], [packed(x) for x in zip(*parts, strict=True)]
     calls = {"contiguous": in_layers(lambda: [call() for call in separate])}
-    peers = {"FA4": flash_attention_4} if find_spec("flash_attn") else {}
+    peers = {"FA4": flash_attention_4} if tensors[0].is_cuda and find_spec("flash_attn") else {}
     for name, make in ({"Step": over_a_cache, "VarlenPlan": over_a_table} | peers).items():
         calls[name] = make(*tensors, counts, lengths)
         torch.testing.assert_close(calls[name]()[0], packed(call() for call in separate), atol=2e-3, rtol=2e-2)

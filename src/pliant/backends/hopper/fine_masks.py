@@ -30,9 +30,8 @@ _ORDER_COST = 1.1  # so that an order is taken only if it clearly wins
 
 def cheapest_count(spec: Spec, may_quantize: bool = False) -> TileCount | None:
     """Returns the tiles and the order in which the pass should be quickest, if its mask has been counted."""
-    width = max(spec.query.shape[3], spec.value.shape[3])
     by_width = _FORWARD_COSTS if spec.upstream is None else _BACKWARD_COSTS
-    costs = next(costs for widest, costs in by_width.items() if width <= widest)
+    costs = next(costs for widest, costs in by_width.items() if _width(spec) <= widest)
     if may_quantize:
         costs = costs | {USUAL_TILE: _QUANTIZED_COST}
     counts = [x for x in retiling.counts_for(spec) if x.tile in costs and (x.order is None or _may_reorder(spec))]
@@ -41,12 +40,16 @@ def cheapest_count(spec: Spec, may_quantize: bool = False) -> TileCount | None:
     return min(counts, key=lambda x: x.live * costs[x.tile] * (_ORDER_COST if x.order else 1), default=None)
 
 
+def _width(spec: Spec) -> int:
+    return max(spec.query.shape[3], spec.value.shape[3])
+
+
 def _has_few_keys(spec: Spec, count: TileCount) -> bool:
     return count.tile == _SMALL and count.live * spec.extents[3] <= _FEW_KEYS
 
 
 def _may_have_two_kernels(spec: Spec) -> bool:
-    return spec.trained is not None and not spec.trained.slots and max(spec.query.shape[3], spec.value.shape[3]) <= 128
+    return spec.trained is not None and not spec.trained.slots and _width(spec) <= 128
 
 
 def _may_reorder(spec: Spec) -> bool:
@@ -88,8 +91,7 @@ def has_two_kernels(spec: Spec) -> bool:
     """Whether dQ is better found by a kernel of its own. Small tiles have too few scores to repay wide sums."""
     if not _may_have_two_kernels(spec) or tile_of(spec) != _SMALL:
         return False
-    is_wide = max(spec.query.shape[3], spec.value.shape[3]) > 64
-    return is_wide or any(_has_few_keys(spec, count) for count in spec.tile_counts)
+    return _width(spec) > 64 or any(_has_few_keys(spec, count) for count in spec.tile_counts)
 
 
 def backward_config(spec: Spec, operands: Operands, usual: BackwardConfig) -> BackwardConfig | None:

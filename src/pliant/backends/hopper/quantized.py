@@ -23,7 +23,7 @@ _BALANCE_FLOATS = 2 * 256
 _TILE = USUAL_TILE[0]
 _LEAST_WIDTH = 64
 _NAMES = "query", "key", "value"
-_LEAST_QUERIES, _LEAST_KEYS = 1024, 2048
+_LEAST_QUERIES, _LEAST_KEYS = 1024, 2048  # below which even a forced back end stays in 16 bits
 _SCORES_PER_ROW = 2000  # on which 8 bits save the time of copying one query, key or value. Measured on an H200
 
 

@@ -104,7 +104,8 @@ def _gathering(work: Work, variation: Variation, chip: Chip) -> list[Tiling]:
     if not _gathers_for_wgmma(work, variation, chip):
         return []
     is_latent = work.role is Role.DECODE and work.tallest == _WGMMA_ROWS and max(work.columns) >= _WIDE
-    return [Tiling(64, 32, 8, 3)] * (is_latent and variation.value_is_key) + _gathering_on_hopper(work, variation, chip)
+    first = [Tiling(64, 32, 8, 3)] if is_latent and variation.value_is_key else []
+    return [*first, *_gathering_on_hopper(work, variation, chip)]
 
 
 def _gathering_on_hopper(work: Work, variation: Variation, chip: Chip) -> list[Tiling]:
