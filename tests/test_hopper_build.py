@@ -14,6 +14,7 @@ import pliant
 from pliant.attention import check_call
 from pliant.backends import hopper
 from pliant.backends.hopper import config, search, source
+from pliant.backends.spec import PageTable
 from pliant.compiler.binding import bind
 from pliant.compiler.render.c import CUDA_HEADERS, POSITION_ARGUMENTS, render_captures, render_function
 from pliant.compiler.trace.tracer import trace
@@ -227,6 +228,26 @@ def test_the_kernels_that_a_plan_chooses_do_not_spill(name):
     for kernel in card.loaded:
         log, allowed = compile_source(kernel).log, 8 if has_eight_bits(kernel) else 0
         assert "C75" not in log and max(map(int, re.findall(r"(\d+) bytes spill", log))) <= allowed, kernel.name
+
+
+def planned_for_serving(name):
+    empty = lambda *shape: torch.empty(shape, dtype=torch.bfloat16)
+    heads, q_len, kv_heads, width = (128, 1, 1, 576) if "latent" in name else (64, 16, 8, 128)
+    is_paged, words = "pages" in name, torch.zeros(64, 128, dtype=torch.int32)
+    k, table = empty(64, kv_heads, 16 if is_paged else 2048, width), PageTable(words, words[:, 0].contiguous())
+    mask = pliant.create_block_mask(causal, None, None, q_len, 2048, "cpu")
+    mask = pliant.create_index_mask(words[:, None, None], 2048) if "chosen" in name else mask
+    options = {"enable_gqa": True, "table": table if is_paged else None}
+    return specified(check_call(empty(64, heads, q_len, width), k, k[..., :512], None, mask, **options))[0]
+
+
+@pytest.mark.parametrize("name", ["drafts", "pages", "latent", "latent pages", "chosen latent keys"])
+def test_the_kernels_for_serving_do_not_spill(name):
+    with hopper_card() as card:
+        spec = planned_for_serving(name)
+        assert hopper.beats_triton(spec)
+        hopper.plan(spec, lambda search: search.build(search.candidates()[0]))
+    assert complaints(compile_source(card.loaded[0]).log) == []
 
 
 def test_the_crowded_configuration_does_not_spill():

@@ -28,13 +28,14 @@ def slanted(score, b, h, q_idx, kv_idx):
 class Batch:
     """Queries with two tokens of padding, and each sequence's keys and values both plain and in scattered pages."""
 
-    def __init__(self, backend, counts=COUNTS, lengths=LENGTHS, page_size=16, junk=math.nan, tokens=None):
+    def __init__(self, backend, counts=COUNTS, lengths=LENGTHS, page_size=16, junk=math.nan, tokens=None, shape=None):
+        heads, *slot = shape or (HEADS, KV_HEADS, WIDTH)
         self.backend, self.edges, self.lengths = backend, [0, *itertools.accumulate(counts)], lengths
-        self.query = backend.randn(tokens or sum(counts) + 2, HEADS, WIDTH)
-        self.keys = [backend.randn(2, length, KV_HEADS, WIDTH) for length in lengths]
+        self.query = backend.randn(tokens or sum(counts) + 2, heads, slot[1])
+        self.keys = [backend.randn(2, length, *slot) for length in lengths]
         width = math.ceil(300 / page_size)
         table = torch.randperm(len(lengths) * width + 1)[1:].view(len(lengths), width)
-        self.pools = self.query.new_full((2, table.numel() + 1, page_size, KV_HEADS, WIDTH), junk)
+        self.pools = self.query.new_full((2, table.numel() + 1, page_size, *slot), junk)
         for row, both in zip(table, self.keys, strict=True):
             places = torch.arange(both.shape[1])
             self.pools[:, row[places // page_size], places % page_size] = both

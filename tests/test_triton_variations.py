@@ -15,6 +15,7 @@ from variations import drawn, indexed
 
 import pliant
 from pliant.backends import plans
+from pliant.backends.triton import listed_keys
 
 
 @pytest.fixture
@@ -39,11 +40,17 @@ def by_head_and_distance(s, b, h, i, j, gains, table):
 
 
 @pytest.mark.parametrize("softmax", [True, False])
-def test_narrow_entries_add_to_the_keys_in_one_launch(in_float32, launched, one_split, softmax):
+def test_narrow_entries_add_to_the_keys_a_few_lists_at_a_time(in_float32, launched, one_split, monkeypatch, softmax):
+    monkeypatch.setattr(listed_keys, "_WORKSPACE_BYTES", 3 * 2 * 5 * 128 * 4)  # three of the four lists
     q, k, v = in_float32.inputs(2, 5, 2, 40, 24, kv_heads=1)
     options = indexed(drawn((2, 1, 2, 20), 40, q.device), 40, 5) | {"dropout_p": 0.3, "softmax": softmax}
     check(in_float32, q, k[:1], v[:1], by_head_and_distance, trained=[*map(in_float32.randn, (5, 17))], **options)
-    assert len(set(launched)) == 2
+    assert len(set(launched)) == 3 and len(launched) == 2 * (1 + 2 * 3)
+
+
+def test_narrow_entries_of_more_heads_and_columns_than_a_tile_has(in_float32, one_split):
+    q, k, v = in_float32.inputs(1, 80, 2, 30, 72, kv_heads=2)
+    check(in_float32, q, k, v[..., :16].clone(), **indexed(drawn((1, 2, 2, 11), 10, q.device), 30, 80, 3))
 
 
 def test_narrow_entries_are_turned_around_for_repeatable_gradients(in_float32, launched, one_split):

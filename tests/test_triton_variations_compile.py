@@ -27,9 +27,17 @@ def test_chosen_blocks(gpu):
 
 @pytest.mark.parametrize("gpu", ["sm_90"], indirect=True)
 def test_chosen_latent_keys(gpu):
-    q, k, mask = call(64, 576, 1)
+    q, k, mask = call(128, 576, 1)
     pliant.flex_attention(q, k, k[..., :512], None, mask, **OPTIONS).backward(q[..., :512])
-    assert_launched(gpu, "attend_to_entries", "query_gradients")
+    assert_launched(gpu, "attend_to_entries", "query_gradients", "add_to_keys", "add_to_keys")
+    assert all(x in gpu.launched[-1].asm["ptx"] for x in ("wgmma", "add.v4.f32"))
+
+
+@pytest.mark.parametrize("gpu", ["sm_86", "gfx942"], indirect=True)
+def test_chosen_single_keys(gpu):
+    q, k, mask = call(128, 64, 1)
+    pliant.flex_attention(q, k, k, None, mask, **OPTIONS).backward(q)
+    assert_launched(gpu, "attend_to_entries", "query_gradients", "add_to_keys")
 
 
 @pytest.mark.parametrize("gpu", ["sm_80"], indirect=True)

@@ -157,7 +157,7 @@ def specify(settings: Settings, inputs: Inputs) -> Spec:
 def _fields(settings: Settings, inputs: Inputs, trained: Trained | None, upstream: Any) -> tuple[Any, ...]:
     """Returns the fields of a `Spec`, in plain tuples. Named ones would take longer to make than to look up."""
     query, key, value, _, _, mask, scale, dropout_p, table, tiles, trace = inputs
-    q, k, dtype = layout_of(query), layout_of(key), result_type(query.dtype)
+    q, k, v, dtype = layout_of(query), layout_of(key), layout_of(value), result_type(query.dtype)
     table_width = 0 if table is None else table.pages.shape[1]
     (batch, heads, q_len, _), kv_len = q[0], k[0][2] * (table_width or 1)
     program, parameter_places = program_for(trace, (batch, heads, q_len, kv_len))
@@ -169,7 +169,7 @@ def _fields(settings: Settings, inputs: Inputs, trained: Trained | None, upstrea
         settings,
         q,
         k,
-        layout_of(value),
+        v,
         dtype,
         query.device,
         program,
@@ -189,6 +189,7 @@ def _fields(settings: Settings, inputs: Inputs, trained: Trained | None, upstrea
         None if key.dtype is dtype else key.dtype,
         table_width,
         query.dtype is not dtype,
+        v[0][3] < k[0][3] and value.data_ptr() == key.data_ptr() and TensorSpec(*v).steps == TensorSpec(*k).steps,
     )
 
 
@@ -237,7 +238,7 @@ def candidates(spec: Spec, declined: dict[str, str]) -> Iterator[Backend]:
 
 def _preferred(spec: Spec) -> tuple[str, ...]:
     names = _PREFERRED.get(spec.device.type, ())
-    if "TRITON" not in names:
+    if "TRITON" not in names or ("FLASH" in names and _backend_named("FLASH").beats_triton(spec)):
         return names
     if streaming.fits_one_tile(spec) or spec.settings.is_indexed or spec.settings.weights or spec.tangents:
         return tuple(dict.fromkeys(("TRITON", *names)))

@@ -4,6 +4,7 @@ A call has `Settings` and `Inputs`. Its `Spec` adds the layouts of the inputs an
 back end sees the spec alone and returns a `Plan`, which runs every call that has that spec.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -192,6 +193,7 @@ class Spec(NamedTuple):
     float8: torch.dtype | None = None  # of the keys and the values, if they are not of `dtype`
     table_width: int = 0  # the pages of a batch entry, if the key and the value are pools
     has_float8_query: bool = False
+    value_is_key: bool = False  # whether the values are a view of some of the keys' columns, the first
 
     @property
     def variations(self) -> list[str]:
@@ -211,6 +213,18 @@ class Spec(NamedTuple):
     @property
     def has_stored_keys(self) -> bool:
         return self.float8 is not None or self.table_width > 0
+
+    @property
+    def page_size(self) -> int:
+        """It is 0 without a page table."""
+        return self.key.shape[2] if self.table_width else 0
+
+    @property
+    def sharers(self) -> int:
+        """How many query heads in a row have the same keys, and the same blocks or entries."""
+        if self.entries:
+            return math.gcd(self.group, self.query.shape[1] // self.entries[1])
+        return self.group if self.mask_slices is None or self.mask_slices[1] == 1 else 1
 
     @property
     def group(self) -> int:

@@ -1,6 +1,6 @@
 """Keys and values as a cache stores them: in float8, in the pages of a `PageTable`, or both.
 
-Only Triton's forward kernels and Hopper's 8-bit one read those where they lie. Every other pass is given plain copies.
+Only a GPU's forward kernels read those where they lie. Every other pass is given plain copies.
 """
 
 import math

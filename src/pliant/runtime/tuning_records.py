@@ -29,7 +29,7 @@ _STORED_NAMES = {
     "KernelClass": "Class",
     "compiler.render.triton_support": "compiler.triton_support",
 }
-_ADDED = re.compile(r", (tile_heads=1|blocks=1|is_ordered=False|softmax=True)\b")
+_ADDED = re.compile(r", (tile_heads=1|blocks=1|is_ordered=False|softmax=True|page_size=0|entry_size=0)\b")
 _RENAMED = re.compile(rf"\b({'|'.join(map(re.escape, _STORED_NAMES))})\b")
 
 

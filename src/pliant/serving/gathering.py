@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends.packed_heads import fills_tiles, heads_in_tile
 from ..backends.stored_keys import card_reads
+from ..runtime import cuda
 from .key_map import TILE_KEYS
 from .ragged import can_size_by_values, edges_of, locate
+from .rows import Rows
 
 _PAGES_WORTH_A_TOKEN = 16  # a row's mask takes about as long over this many pages as gathering one token does
 
@@ -22,14 +25,26 @@ def reads_in_place(pools: Sequence[Tensor], dtype: torch.dtype) -> bool:
 
 
 def follows_a_table(query: Tensor, pools: Sequence[Tensor], kernel_options: Mapping[str, Any] | None) -> bool:
-    """Returns whether Triton would run the call, and could find each key through a page table."""
+    """Returns whether a GPU's kernel would run the call, and could find each key through a page table."""
     backend, kind = (kernel_options or {}).get("BACKEND", "AUTO"), query.device.type
-    is_triton = backend in ("TRITON", "TRITON_DECODE") or (backend == "AUTO" and kind == "cuda")
-    if not is_triton or torch.compiler.is_compiling():
+    is_gpu_kernel = backend in ("FLASH", "TRITON", "TRITON_DECODE") or (backend == "AUTO" and kind == "cuda")
+    if not is_gpu_kernel or torch.compiler.is_compiling():
         return False
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
     is_read = lambda pool: pool.dtype == dtype != torch.float64 or card_reads(pool)  # or it would be converted whole
     return all(map(is_read, pools)) and pools[0].dtype == pools[1].dtype and len(pools[0]) < 2**31
+
+
+def may_suit_a_table(rows: Rows, pool: Tensor) -> bool:
+    """Returns whether the Hopper kernel might take these rows. Under a mask, it would read what lies between pages."""
+    is_hopper = cuda.is_nvidia(pool.device) and cuda.card(pool.device.index).capability == (9, 0)
+    is_packable = heads_in_tile(rows.width, pool.shape[3]) > 0
+    return is_hopper and is_packable and pool.itemsize == 2 and pool.shape[1] % TILE_KEYS > 0
+
+
+def is_faster_by_table(rows: Rows, heads: int, pool: Tensor) -> bool:
+    """Returns whether it would take them with this many query heads."""
+    return fills_tiles((len(rows.ends), heads, rows.width, pool.shape[3]), heads // pool.shape[2])
 
 
 def suits_a_mask(table: Tensor, pages: int, page_size: int) -> bool:

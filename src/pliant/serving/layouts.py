@@ -85,7 +85,8 @@ class ManyRows(NamedTuple):
         marks = unpack_planes(unflattened(distinct, lengths, block_size), keys.max_pages + 1)
         planes = keys.planes(*marks).expand(*own._planes.shape[:2], -1)
         geometry = (rows.width, keys.slots), (block_size[0], keys.group * keys.page_size)
-        return BlockMask._from_planes(planes, *geometry, MaskOverSlots(self, mask_mod), own._unbuilt, True)
+        over_slots = MaskOverSlots(self, mask_mod, planes, None if torch.compiler.is_compiling() else own)
+        return BlockMask._from_planes(planes, *geometry, over_slots, own._unbuilt, True)
 
     def index_mask(self, indices: Tensor, block_size: int, table: Tensor, mask_mod: MaskMod) -> BlockMask:
         """Maps entries from a sequence's blocks to the slots. A block that may span pages becomes several entries."""
@@ -108,10 +109,17 @@ class ManyRows(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class MaskOverSlots:
-    """The mask mod of `ManyRows`, which shows the layout that it was made for."""
+    """The mask mod of `ManyRows`, which shows the layout that it was made for.
+
+    Attributes:
+        planes: of the mask that it was made with.
+        over_own_pages: that mask before it was mapped to the slots. It suits `PagedRows` with one page to spare.
+    """
 
     layout: ManyRows
     mask_mod: MaskMod
+    planes: Tensor | None = None
+    over_own_pages: BlockMask | None = None
 
     def __call__(self, row: Tensor, h: Tensor, q_idx: Tensor, slot: Tensor) -> Tensor:
         return self.layout.rows.is_visible(self.mask_mod, row, h, q_idx, self.layout.keys.position(row, slot))
@@ -138,6 +146,11 @@ class PagedRows(NamedTuple):
 
     def restore(self, result: Tensor) -> Tensor:
         return self.rows.restore(result)
+
+
+def paged_rows(rows: Rows, table: Tensor, page_size: int) -> PagedRows:
+    """`table` has a row for each sequence."""
+    return PagedRows(rows, PageTable(table.int()[rows.sequences].contiguous(), rows.ends.int()), page_size)
 
 
 Layout = OneRow | ManyRows | PagedRows

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.spec import PageTable
 from ..sparsity.block_mask import BlockMask
 from ..sparsity.combinators import MaskMod
 from ..sparsity.tile_map import ceil_div
@@ -21,7 +20,7 @@ from .gathering import (
     suits_a_mask,
 )
 from .key_map import map_packed, map_pool
-from .layouts import Layout, ManyRows, PagedRows, one_row
+from .layouts import Layout, ManyRows, PagedRows, one_row, paged_rows
 from .ragged import can_read, can_size_by_values
 from .rows import cut_into_rows
 from .sequences import Sequences
@@ -105,9 +104,7 @@ class PackedCall:
 
     def _through_table(self) -> PagedRows:
         assert self.table is not None
-        rows = cut_into_rows(self.query_edges, self.lengths, self.tokens)
-        table = PageTable(self.table.int()[rows.sequences].contiguous(), rows.ends.int())
-        return PagedRows(rows, table, self.pool_shape[1])
+        return paged_rows(cut_into_rows(self.query_edges, self.lengths, self.tokens), self.table, self.pool_shape[1])
 
     def _over_pool(self) -> ManyRows:
         assert self.table is not None

@@ -17,9 +17,9 @@ from ..sparsity.block_mask import BlockMask
 from ..sparsity.combinators import MaskMod, ScoreMod
 from ..sparsity.tile_map import ceil_div
 from . import layouts
-from .gathering import Gather, gather_pages, reads_in_place
+from .gathering import Gather, follows_a_table, gather_pages, is_faster_by_table, may_suit_a_table, reads_in_place
 from .key_map import map_packed, map_pool
-from .layouts import ManyRows, MaskOverSlots
+from .layouts import Layout, ManyRows, MaskOverSlots, PagedRows, paged_rows
 from .paged_cache import PagedCache
 from .ragged import can_size_by_values, edges_of
 from .rows import Rows, cut_into_rows, whole_rows
@@ -30,6 +30,7 @@ class _Planned(NamedTuple):
     gather: Gather | None
     contexts: Tensor  # each sequence's length before the step
     table: Tensor  # each sequence's pages
+    paged: PagedRows | None  # the same rows, for kernels that follow a table
 
 
 class Step:
@@ -128,18 +129,31 @@ class Step:
     ) -> Any:
         """Runs `flex_attention` from the new queries to their sequences' pages."""
         self._check_planned()
-        storage, (layout, gather, *_) = self._cache._storage, self._planned
+        storage = self._cache._storage
         self._check_shape("query", query, query.shape[1], storage.keys.shape[-1])
-        if not _was_made_for(getattr(block_mask, "mask_mod", None), layout):
+        if not _was_made_for(getattr(block_mask, "mask_mod", None), self._planned.layout):
             raise ValueError(
                 "block_mask must come from this step's `block_mask` or `index_mask`, since its last `plan`"
             )
-        key, value = storage.read(layer, gather)
+        layout, block_mask, key, value = self._keys_for(query, block_mask, layer, kernel_options)
         options: Any = {"scale": scale, "kernel_options": kernel_options, "sinks": sinks}
         score_mod = storage.on_stored_keys(score_mod, layer, query.shape[1])
         result = layouts.attend(layout, block_mask, query, key, value, score_mod, return_lse, **options)
         out = storage.in_real_units(result[0] if return_lse else result, layer)
         return (out, result[1]) if return_lse else out
+
+    def _keys_for(
+        self, query: Tensor, mask: BlockMask, layer: int, kernel_options: FlexKernelOptions | None
+    ) -> tuple[Layout, BlockMask, Tensor, Tensor]:
+        """Returns the pool as one row of slots or, if that is faster, as pages with a table."""
+        storage, planned, mod = self._cache._storage, self._planned, mask.mask_mod
+        if planned.paged is not None and not torch.compiler.is_compiling() and not query.requires_grad:
+            pools = storage.pages(layer)
+            is_as_built = isinstance(mod, MaskOverSlots) and mod.over_own_pages and mod.planes is mask._planes
+            is_faster = is_as_built and is_faster_by_table(planned.paged.rows, query.shape[1], pools[0])
+            if is_faster and follows_a_table(query, pools, kernel_options):
+                return planned.paged, mod.over_own_pages, *pools
+        return planned.layout, mask, *storage.read(layer, planned.gather)
 
     def _load(self, table: Tensor) -> None:
         cache, counts, lengths, pages = self._cache, table[:, 0], table[:, 1], table[:, 2:]
@@ -153,7 +167,10 @@ class Step:
         else:
             gather = gather_pages(pages, lengths, cache._page_size)
             keys = map_packed(rows, gather.edges, len(gather.slots), cache._max_length)
-        planned = _Planned(ManyRows(rows, keys), gather, lengths - counts, pages)
+        paged = None
+        if gather is None and may_suit_a_table(rows, pools[0]):
+            paged = paged_rows(rows, torch.nn.functional.pad(pages, (0, 1)), cache._page_size)
+        planned = _Planned(ManyRows(rows, keys), gather, lengths - counts, pages, paged)
         is_fresh = self._planned is None or can_size_by_values(table.device)
         self._planned = planned if is_fresh else _refilled(self._planned, planned)
         self._place_tokens(rows, pages)

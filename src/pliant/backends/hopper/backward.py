@@ -143,7 +143,7 @@ class Backward:
 
 def _key_schedule(spec: Spec, config: Config, row_bytes: int) -> Schedule:
     (batch, heads, q_len, kv_len), card = spec.extents, cuda.card(spec.device.index)
-    outer_tiles, sharers = ceil_div(kv_len, config.tile_keys), short_rows.sharers(spec)
+    outer_tiles, sharers = ceil_div(kv_len, config.tile_keys), spec.sharers
     most = min(sharers, batch * heads * outer_tiles // (_MIN_WAVES * card.multiprocessors))
     together = next(count for count in range(max(most, 1), 0, -1) if sharers % count == 0)
     return schedule_for(spec, together, outer_tiles, int(_L2_SHARE * card.l2_bytes) // (q_len * row_bytes * together))

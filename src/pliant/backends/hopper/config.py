@@ -11,6 +11,7 @@ from ...compiler.passes.bias_matrix import bias_matrix_of
 from ...compiler.passes.exponent import exponent_of
 from ...compiler.passes.hoist import hoist
 from ...sparsity.tile_map import ceil_div
+from ..packed_heads import LATENT_HEADS
 
 MAX_WIDTH = 256
 QUANTIZED_VALUES = 128  # the widest that the 8-bit kernel takes
@@ -37,6 +38,8 @@ class Operands(NamedTuple):
     sums_queries: bool = True  # whether the backward kernel finds dQ too, in an order that does not repeat
     is_ordered: bool = False  # whether it takes the tokens in another order
     softmax: bool = True
+    page_size: int = 0  # if the keys are found through a page table
+    entry_size: int = 0  # the keys that an entry shows, under an index mask
 
 
 class ForwardConfig(NamedTuple):
@@ -87,6 +90,22 @@ class QuantizedConfig(NamedTuple):
         return _with_the_rest(
             self, operands, rows, 8 * self.max_hoisted * _hoisted_length(128) + 256 * self.query_stages + 48
         )
+
+
+class LatentConfig(NamedTuple):
+    """The forward kernel for values that are part of their keys. `Operands.v_width` is a warpgroup's half of them."""
+
+    tile_queries: int = 1
+    tile_heads: int = LATENT_HEADS
+    tile_keys: int = 64
+    overlaps_values: bool = False
+    max_hoisted: int = 0
+    stages: int = 2
+    query_stages: int = 1
+
+    def shared_bytes(self, operands: Operands) -> int:
+        rows = (self.tile_heads + self.stages * self.tile_keys) * ceil_div(operands.qk_width, 64)
+        return _with_the_rest(self, operands, rows + 40, 0)  # the buffers that it has no use for are not quite empty
 
 
 class BackwardConfig(NamedTuple):
@@ -151,7 +170,7 @@ class QueryConfig(NamedTuple):
         return _with_the_rest(self, operands, rows, 8 * self.max_hoisted * _hoisted_length(self.tile_keys))
 
 
-Config = ForwardConfig | ResidentBiasConfig | QuantizedConfig | BackwardConfig | HeadsConfig | QueryConfig
+Config = ForwardConfig | ResidentBiasConfig | QuantizedConfig | LatentConfig | BackwardConfig | HeadsConfig | QueryConfig
 
 
 def heads_of(config: Config) -> int:
@@ -164,7 +183,7 @@ def blocks_of(config: Config) -> int:
 
 def warps_of(config: Config) -> int:
     """Returns the number of warps that compute, which are all but the first four."""
-    if keys_are_outer(config):
+    if keys_are_outer(config) or isinstance(config, LatentConfig):
         return 8 if blocks_of(config) == 1 else 4
     return config.tile_queries * heads_of(config) // 16
 

@@ -12,7 +12,6 @@ from .. import retiling
 from ..spec import Spec
 from .config import BackwardConfig, ForwardConfig, Operands, QueryConfig
 from .mask_bits import MIN_SHARERS
-from .short_rows import sharers
 
 _SMALL, _TALL, _WIDE = (64, 64), (128, 64), (64, 128)
 # The time of a score in each tile, by the widest head size that it holds for. Most were measured on an H200.
@@ -57,7 +56,7 @@ def _may_reorder(spec: Spec) -> bool:
     program, (batch, heads, *_) = spec.program, spec.extents
     has_table = any(node.op == "load" and Axis.DIAGONAL in node.reads for node in walk(program.score))
     is_shared = batch * heads >= MIN_SHARERS * math.prod(spec.mask_slices or ())
-    return is_shared and not (spec.has_dropout or has_table or bias_matrix_of(program) is not None)
+    return is_shared and not (spec.has_dropout or spec.table_width or has_table or bias_matrix_of(program) is not None)
 
 
 def tile_of(spec: Spec) -> Pair | None:
@@ -81,7 +80,7 @@ def forward_config(spec: Spec, operands: Operands, usual: ForwardConfig) -> Forw
     config = ForwardConfig(queries, keys, True, usual.max_hoisted, query_stages=2 if width <= 128 else 1)
     if queries == 128:
         return config
-    heads = 1 if Axis.HEAD in spec.program.visible.reads else sharers(spec)
+    heads = 1 if Axis.HEAD in spec.program.visible.reads else spec.sharers
     if heads % 4 == 0 and usual.tile_queries > 128 and keys == 64 and not (operands.drops or operands.bias_itemsize):
         return config._replace(tile_heads=4, overlaps_values=False, stages=4)  # if three warpgroups fit, four do
     return config._replace(tile_heads=2) if heads % 2 == 0 else config._replace(blocks=2 if width <= 128 else 1)

@@ -11,7 +11,7 @@ from ...runtime.structs import within
 from ...sparsity.tile_map import TileMap, ceil_div
 from .. import dropout, retiling
 from ..spec import Inputs, Spec
-from .config import consumers_of
+from .config import consumers_of, heads_of
 from .mask_bits import BYTES_PER_THREAD, mask_bits_shape
 from .schedule import Schedule, ticket_for
 from .search import Loaded
@@ -34,7 +34,7 @@ class Launch:
         self.spec, (kernel, config, *_), self.lists = spec, loaded, TileLists(spec, loaded.config)
         self.has_captures = bool(spec.program.layouts or spec.parameter_places)
         keys = {"key": (spec.key, config.tile_keys), "value": (spec.value, config.tile_keys)}
-        self.maps = TensorMaps(spec, {"query": (spec.query, config.tile_queries), **keys, **boxes})
+        self.maps = TensorMaps(spec, {"query": (spec.query, heads_of(config), config.tile_queries), **keys, **boxes})
         fixed = {
             **self.maps.fixed,
             **order_members(spec),
@@ -69,7 +69,7 @@ class Launch:
 
     def __call__(self, stream: cuda.Stream, inputs: Inputs, values: dict[str, Any]) -> None:
         """Adds the common arguments to `values`. Each buffer has a name here, so that it lasts until the launch."""
-        query, key, value, _, seeds, _, _, dropout_p, _, tiles, trace = inputs
+        query, key, value, _, seeds, mask, _, dropout_p, _, tiles, trace = inputs
         values["schedule.ticket"], _ticket = ticket_for(stream)
         values["query.address"] = query.data_ptr()
         values["key.address"] = key.data_ptr()
@@ -88,6 +88,8 @@ class Launch:
             values |= pointers
             if self.bits_bytes:
                 _bits = self._mask_bits(stream, tiles, values)
+        elif mask is not None:
+            values["blocks.entries"] = mask.data_ptr()
         if self.spec.order is not None:
             values = values | self.maps.fill(values) | {"order.tokens": retiling.tokens_of(inputs).data_ptr()}
         self.launch(stream, values)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...compiler.ir.graph import FALSE, Axis
 from ...compiler.ir.program import Program
 from ..spec import Spec
-from .config import Config, HeadsConfig, consumers_of, loads_by_position, varying_operations
+from .config import Config, HeadsConfig, consumers_of, heads_of, loads_by_position, varying_operations
 
 BYTES_PER_THREAD = 8  # of a tile's bits
 MIN_SHARERS = 3
@@ -42,7 +42,9 @@ def _budget(program: Program, tile_queries: int) -> _Budget | None:
 
 
 def uses_mask_bits(program: Program, config: Config) -> bool:
-    return _budget(program, config.tile_queries) is not None and not isinstance(config, HeadsConfig)
+    """A tile of few queries in many heads sees little but full tiles, and shares their visibility with few others."""
+    is_unsuited = isinstance(config, HeadsConfig) or (heads_of(config) > 1 and config.tile_queries < 64)
+    return _budget(program, config.tile_queries) is not None and not is_unsuited
 
 
 def is_costly(program: Program) -> bool:

@@ -15,7 +15,7 @@ from ...runtime.tuner import DoesNotFitError
 from ...runtime.tuning_records import as_stored
 from ..spec import Spec
 from . import config as configs
-from . import fine_masks, short_rows
+from . import decoding, fine_masks, short_rows
 from . import source as sources
 from .config import MAX_SHARED_BYTES, Config, Operands, bias_itemsize, blocks_of, consumers_of, resident_blocks
 from .first_tunings import as_first_released
@@ -32,6 +32,7 @@ class Template(NamedTuple):
 
 FORWARD = Template("forward", configs.forward_configs, sources.forward_source)
 QUANTIZED = Template("forward", configs.quantized_configs, sources.quantized_source)
+LATENT = Template("forward", lambda *_: [configs.LatentConfig()], sources.forward_source)
 BACKWARD = Template("backward", configs.backward_configs, sources.backward_source)
 QUERY_GRADIENTS = Template("query_gradients", configs.query_configs, sources.query_source)
 
@@ -78,14 +79,18 @@ class Search(NamedTuple):
         if self.preferred is not None:
             yield *usual, as_stored(repr(self.preferred))
         yield usual
-        if operands.sums_queries and not operands.drops and template is not QUANTIZED:
+        if operands.sums_queries and not operands.drops and template not in (QUANTIZED, LATENT):
             operands = operands._replace(bias_itemsize=0)
             source = template.source(program, operands, template.configs(operands, program)[0], extra)
             yield card, repr(lengths), repr(as_first_released(source, program))
 
 
 def forward_search(spec: Spec) -> Search:
+    if decoding.is_latent(spec):
+        return _in_parts(_search(LATENT, spec, spec.settings.wants_max, sums_queries=True), 2)
     search = _search(FORWARD, spec, spec.settings.wants_max, sums_queries=True)
+    if spec.table_width or decoding.tile_heads(spec):
+        return search._replace(preferred=decoding.forward_config(spec, search.usual()))
     fine = fine_masks.forward_config(spec, search.operands, search.usual()[0])
     return search._replace(preferred=fine or short_rows.forward_config(_hoisting(spec), search.operands))
 
@@ -93,7 +98,11 @@ def forward_search(spec: Spec) -> Search:
 def quantized_search(spec: Spec, is_int8: bool = True) -> Search:
     """`is_int8` says that the kernel is given copies, and not inputs that came as float8."""
     parts = -(-spec.value.shape[3] // configs.QUANTIZED_VALUES)
-    search = _search(QUANTIZED, spec, (spec.settings.wants_max, is_int8, parts), sums_queries=True)
+    return _in_parts(_search(QUANTIZED, spec, (spec.settings.wants_max, is_int8, parts), sums_queries=True), parts)
+
+
+def _in_parts(search: Search, parts: int) -> Search:
+    """Returns the search for a warpgroup that sums one part of the values' columns."""
     return search._replace(operands=search.operands._replace(v_width=search.operands.v_width // parts))
 
 
@@ -121,9 +130,8 @@ def _search(template: Template, spec: Spec, extra: Any, sums_queries: bool) -> S
     widths = [(x.shape[3] + 15) // 16 * 16 for x in (spec.query, spec.value)]
     policies = spec.mask_slices is not None, spec.scale_is_positive, spec.has_dropout
     bias = bias_itemsize(_for_hoisting(spec.program), max(widths))
-    operands = Operands(
-        spec.dtype, widths[0], widths[1], *policies, bias, sums_queries, spec.order is not None, spec.settings.softmax
-    )
+    variations = spec.order is not None, spec.settings.softmax, spec.page_size, decoding.entry_size(spec)
+    operands = Operands(spec.dtype, widths[0], widths[1], *policies, bias, sums_queries, *variations)
     length_classes = tuple([length.bit_length() // 2 for length in spec.extents[2:]])  # each spans a factor of four
     return Search(template, spec.program, operands, extra, spec.device, length_classes)
 

@@ -90,7 +90,7 @@ def _schedules(spec: Spec, config: HeadsConfig) -> list[tuple[float, Schedule]]:
     """Returns each way to group the heads and split their queries, with an estimate of its time."""
     (batch, heads, q_len, kv_len), found = spec.extents, []
     q_tiles, room = ceil_div(q_len, config.tile_queries), _MAX_SUMS_SHARE * cuda.card(spec.device.index).l2_bytes
-    for together in [n for n in range(1, sharers(spec) + 1) if sharers(spec) % n == 0]:
+    for together in [n for n in range(1, spec.sharers + 1) if spec.sharers % n == 0]:
         for split_tiles in [1 << n for n in range(WORD.bit_length()) if 1 << n < 2 * q_tiles]:
             groups, splits = batch * heads // together, ceil_div(q_tiles, split_tiles)
             schedule = Schedule(groups * splits, groups, heads // together, 0, 0, together, splits, split_tiles)
@@ -99,11 +99,6 @@ def _schedules(spec: Spec, config: HeadsConfig) -> list[tuple[float, Schedule]]:
                 time += 2 * _LAUNCH + 4 * schedule.items * kv_len * (spec.key.shape[3] + spec.value.shape[3]) * _BYTE
             found.append((time if own_sums_bytes(spec, schedule) <= room else math.inf, schedule))
     return found
-
-
-def sharers(spec: Spec) -> int:
-    """Returns how many heads share both their keys and their blocks, and so could sum dK and dV in registers."""
-    return spec.group if spec.mask_slices is None or spec.mask_slices[1] == 1 else 1
 
 
 def _waves(spec: Spec, items: int) -> int:

@@ -24,7 +24,7 @@ from ...runtime.files import read_files
 from ...runtime.nvrtc import Source
 from ..capture_sums import FIXED_POINT
 from . import wgmma
-from .config import Config, HeadsConfig, Operands, QueryConfig, loads_by_position, warps_of
+from .config import Config, HeadsConfig, LatentConfig, Operands, QueryConfig, loads_by_position, warps_of
 from .mask_bits import uses_mask_bits
 
 _ARCHITECTURE = "sm_90a"
@@ -119,6 +119,8 @@ def _config_header(operands: Operands, config: Config, own: Mapping[str, int]) -
     }
     constants |= {"drops": operands.drops, "owns_heads": isinstance(config, HeadsConfig), "warps": warps_of(config)}
     constants |= {"is_ordered": operands.is_ordered, "map_rest": 376 if operands.is_ordered else 120}
+    constants |= {"page_size": operands.page_size, "entry_size": operands.entry_size}
+    constants |= {"is_latent": isinstance(config, LatentConfig)}
     header = render_constants({name.upper(): value for name, value in constants.items()})
     return header + ("#define COARSE_TANH\n" if is_bfloat16 else "")
 
@@ -146,7 +148,7 @@ class _Mods:
         self.header = "\n".join([_TAGS, captures, *(render_function(*row, program.layouts) for row in functions)])
         self.header += "" if bias is None else _bias_accessors(bias, program.layouts)
         self.constants = {
-            "mask_can_fail": program.poisoned is not FALSE,
+            "mask_can_fail": program.poisoned is not FALSE or operands.entry_size > 0,
             "uses_mask_bits": uses_mask_bits(program, config),
             "score_needs_clamp": any(map(loads_by_position, (logit, slope))),
             "softmax": operands.softmax,

@@ -8,7 +8,7 @@ from ...sparsity.token_order import PATCH, Region
 from ..spec import Spec
 from ..tensor_spec import TensorSpec
 
-Boxes = dict[str, tuple[TensorSpec, int]]  # by a tensor's name: its layout, and the rows that are copied at once
+Boxes = dict[str, tuple[Any, ...]]  # by a tensor's name: its layout, and a tile's rows, or its heads and rows
 
 _ITEMSIZE = 2
 
@@ -37,12 +37,12 @@ class TensorMaps:
     def __init__(self, spec: Spec, boxes: Boxes) -> None:
         self.fixed: dict[str, bytes] = {}
         self._regions: dict[str, list[tuple[int, bytes]]] = {}
-        for name, (x, rows) in boxes.items():
+        for name, (x, *box) in boxes.items():
             if spec.order is None:
-                self.fixed[f"{name}.rest"] = cuda.tensor_map(spec.device, x.shape, x.strides, (rows,))
+                self.fixed[f"{name}.rest"] = cuda.tensor_map(spec.device, x.shape, x.strides, tuple(box))
             else:
                 regions = [region if region.rows else spec.order.grid for region in spec.order.regions]
-                self._regions[name] = [_of_region(spec, x, region, min(rows, PATCH)) for region in regions]
+                self._regions[name] = [_of_region(spec, x, region, min(box[-1], PATCH)) for region in regions]
 
     def fill(self, values: dict[str, Any]) -> dict[str, Any]:
         """Returns each tensor's three descriptors, given the address of its first token."""

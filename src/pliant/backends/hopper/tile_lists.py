@@ -10,6 +10,7 @@ from ...runtime import cuda
 from ...runtime.structs import within
 from ...sparsity.tile_map import WORD, TileMap, ceil_div, grid_of
 from ..spec import Spec
+from . import decoding
 from .config import Config, keys_are_outer
 from .source import tile_lists_source
 
@@ -27,6 +28,8 @@ class TileLists:
         by_keys = keys_are_outer(config)
         self.tiling = config.tile_queries, config.tile_keys, by_keys
         self.outer, self.inner = grid_of((q_len, kv_len), self.tiling[:2])[:: -1 if by_keys else 1]
+        if spec.entries:
+            self.inner = ceil_div(spec.entries[3] * decoding.entry_size(spec), config.tile_keys)
         self.items = batch * heads * self.outer
         sizes = {"q_len": q_len, "kv_len": kv_len, "q_size": q_size, "kv_size": kv_size}
         self.fixed = {
@@ -35,6 +38,7 @@ class TileLists:
             **within("t", tile_queries=config.tile_queries, tile_keys=config.tile_keys),
             **within("t", keys_are_outer=by_keys, outer_tiles_in_all=self.items),
         }
+        self.fixed |= _entries_members(spec)
         if spec.mask_slices is None:
             self.fixed |= {"blocks.planes": 0, "lists.order": 0, "lists.kinds": 0}
         else:
@@ -53,6 +57,14 @@ class TileLists:
         for launch in self.launches:
             launch(stream, {**pointers, "t.unordered": start + part})
         return pointers, buffer
+
+
+def _entries_members(spec: Spec) -> dict[str, Any]:
+    if spec.entries is None:
+        return within("blocks", entries=0, entries_per_list=0, heads_per_list=1)
+    batch, heads, _, count = spec.entries
+    batch_step = slice_steps(batch, heads)["batch_step"]
+    return within("blocks", batch_step=batch_step, entries_per_list=count, heads_per_list=spec.extents[1] // heads)
 
 
 def slice_steps(batch: int, heads: int) -> dict[str, int]:

@@ -11,6 +11,7 @@ from ...sparsity.tile_counts import USUAL_TILE, TileCount
 from ...sparsity.tile_map import ceil_div
 from .. import retiling, stored_keys
 from ..aligned import is_addressable, on_aligned_rows
+from ..packed_heads import FEW_TILES
 from ..spec import SHORT_QUERY, Choose, Listing, Plan, Spec
 from ..streaming import fits_one_tile, streamed_axis
 
@@ -20,7 +21,6 @@ _DEVICE_TYPES = ("cuda", "xpu")  # ROCm's devices are called cuda too
 _DTYPES = torch.bfloat16, torch.float16, torch.float32
 _MAX_WIDTH = 576
 _MAX_LISTED = 2**29  # padded to twice as many lanes, they still count in 32 bits
-_FEW_TILES = 64  # of 128 queries, which leave half of a large card idle
 _MANY_KEYS = 4096  # from which a tile takes longer than the launch of a merge
 _COSTS = {USUAL_TILE: 1, (64, 64): 1.2}  # of a score, by the size of the mask's blocks
 
@@ -46,8 +46,8 @@ def beats_hopper(spec: Spec) -> bool:
 def _has_few_tiles(spec: Spec) -> bool:
     batch, heads, q_len, kv_len = spec.extents
     tiles = batch * heads // spec.group * ceil_div(spec.group * q_len, 128)
-    has_few_splits = 2 * tiles > _FEW_TILES  # which save less, so that it takes more keys to repay the merge
-    return tiles <= _FEW_TILES and kv_len >= (2 * _MANY_KEYS if has_few_splits else _MANY_KEYS)
+    has_few_splits = 2 * tiles > FEW_TILES  # which save less, so that it takes more keys to repay the merge
+    return tiles <= FEW_TILES and kv_len >= (2 * _MANY_KEYS if has_few_splits else _MANY_KEYS)
 
 
 def _splits_keys(most_queries: int, spec: Spec) -> bool:

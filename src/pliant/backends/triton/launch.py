@@ -1,7 +1,5 @@
 """What the launches of all the attention kernels have in common: the sizes, the mods' values, dropout and the mask."""
 
-import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +18,7 @@ from .kernels.sweep import Call
 from .schedules import NO_MASK, index_arguments, mask_arguments, unscheduled
 from .search import search_for
 from .tilings import LONGEST_SIDE, Role
-from .variation import Variation, entry_size_of, sharers_of
+from .variation import Variation, entry_size_of
 
 
 def view_steps(x: TensorSpec, itemsize: int) -> tuple[int, ...]:
@@ -30,7 +28,7 @@ def view_steps(x: TensorSpec, itemsize: int) -> tuple[int, ...]:
 
 def query_grid(spec: Spec) -> tuple[int, int]:
     """Returns the grid of a kernel that owns queries: runs of one head's or, under an index mask, one token's heads."""
-    (batch, heads, q_len, _), sharers = spec.extents, sharers_of(spec)
+    (batch, heads, q_len, _), sharers = spec.extents, spec.sharers
     return (batch * heads // sharers * q_len, sharers) if spec.settings.is_indexed else (batch * heads, q_len)
 
 
@@ -56,13 +54,11 @@ class Launch:
         grid: tuple[int, int],
         others: Sequence[TensorSpec],
         is_split: bool = False,
-        variation: Variation | None = None,
     ) -> None:
         (batch, heads, q_len, kv_len), layouts = spec.extents, (spec.query, spec.key, spec.value)
         wide = max(x.steps[2] for x in (*layouts, *others)) * (max(q_len, kv_len) + LONGEST_SIDE) >= 2**31
-        self.role, self.variation = role, variation or Variation.of(spec, role)
+        self.role, self.variation = role, Variation.of(spec, role)
         self.kernel, self.static = choose(search_for(spec, role, self.variation, *grid, wide, is_split))
-        self._varied = functools.partial(Launch, spec, choose, role, grid, others, is_split)
         outer, inner, subtile = self.static.outer.value, self.static.inner.value, self.static.subtile.value
         self.spec, self.gpu, self.programs = spec, gpu_of(spec.device), grid[0] * ceil_div(grid[1], outer)
         self.sizes = batch, heads, spec.group, q_len, kv_len
@@ -84,14 +80,8 @@ class Launch:
         blocks = ceil_div(kv_len, self.variation.entry_size)
         return index_arguments(inputs.mask, heads, blocks, self.role is Role.KEY_GRADIENTS)
 
-    @functools.cached_property
-    def _with_values_apart(self) -> "Launch":
-        """For values that are laid out as a view of the keys and yet lie elsewhere, which a spec cannot tell."""
-        return self._varied(dataclasses.replace(self.variation, value_is_key=False))
-
-    def __call__(self, inputs: Inputs, *own: Any) -> None:
-        if self.variation.value_is_key and inputs.value.data_ptr() != inputs.key.data_ptr():
-            return self._with_values_apart(inputs, *own)
+    def __call__(self, inputs: Inputs, *own: Any, programs: int = 0) -> None:
+        """Launches the whole grid, or its first `programs`."""
         (query, key, value), mods, rate = self.steps, self.spec.mods(inputs), inputs.dropout_p
         keys: Any = View(inputs.key, *key)
         if inputs.table is not None:
@@ -100,7 +90,7 @@ class Launch:
         drops: Any = 0 if inputs.seeds is None else Dropout(inputs.seeds, dropout.keep_below(rate), dropout.gain(rate))
         mask = self._mask(inputs)
         call = Call(*self.sizes, inputs.scale, pack_captures(mods.captures, mods.parameters), drops, *mask)
-        self.gpu.launch(self.kernel, self.programs, (operands, *own, call, self.static))
+        self.gpu.launch(self.kernel, programs or self.programs, (operands, *own, call, self.static))
 
 
 class StreamingLaunch(Launch):
@@ -119,5 +109,5 @@ class StreamingLaunch(Launch):
     def mask_arguments(self, tiles: TileMap) -> tuple[Any, Any]:
         return unscheduled(tiles)
 
-    def __call__(self, inputs: Inputs, *own: Any) -> None:
-        super().__call__(inputs, *own, self.streaming)
+    def __call__(self, inputs: Inputs, *own: Any, programs: int = 0) -> None:
+        super().__call__(inputs, *own, self.streaming, programs=programs)

@@ -22,6 +22,7 @@ from .kernels.rows import SPAN, View
 from .kernels.tangents import RowResults
 from .kernels.weights import Weighing
 from .launch import Launch, StreamingLaunch, key_grid, query_grid, view_steps
+from .listed_keys import ListedKeys
 from .mods import listing
 from .search import decoding_shape, example_results
 from .tilings import Role
@@ -127,26 +128,26 @@ class Backward:
         others = [*spec.upstream, *self.grads]
         self.steps = [view_steps(x, spec.dtype.itemsize) for x in others]
         self.for_queries = Launch(spec, choose, Role.QUERY_GRADIENTS, query_grid(spec), others)
-        self.for_keys = None
-        if not self.for_queries.variation.adds_to_keys:
+        if self.for_queries.variation.adds_to_keys:
+            self.for_keys: ListedKeys | Launch = ListedKeys(self.for_queries)
+        else:
             self.for_keys = Launch(spec, choose, Role.KEY_GRADIENTS, key_grid(spec, kv_batch * kv_heads), others)
 
     def __call__(self, inputs: Inputs, upstream: Upstream) -> Gradients:
         lse, grads = upstream.lse, [layout.empty(inputs.query) for layout in self.grads]
         incoming, (grad_query, grad_key, grad_value) = _views(upstream, grads, self.steps)
-        terms, kv_batch = RowTerms(*lse.new_empty(self.terms_shape)), inputs.key.shape[0]
-        sums = [] if self.for_keys else [View(x.empty(lse).zero_(), *view_steps(x, 4)) for x in self.grads[1:]]
-        last = KeyGradients(sums[0], sums[1], kv_batch) if sums else 0  # a tuple must not be empty
+        terms, for_keys = RowTerms(*lse.new_empty(self.terms_shape)), self.for_keys
 
         def sweep_keys(totals: list[Tensor]) -> None:
-            self.for_queries(inputs, incoming, terms, grad_query, (*totals, last))
+            if isinstance(for_keys, ListedKeys):
+                for_keys(inputs, incoming, (terms, grad_query), totals, grads[1:])
+            else:
+                self.for_queries(inputs, incoming, terms, grad_query, (*totals, 0))  # a tuple must not be empty
 
         trained = [inputs.trace.captures[slot] for slot in self.trained.slots]
         captures = capture_sums.summed(trained, self.spec.is_deterministic, sweep_keys)
-        if self.for_keys:
-            self.for_keys(inputs, incoming, terms, KeyGradients(grad_key, grad_value, kv_batch))
-        for grad, total in zip(grads[1:], sums, strict=False):
-            grad.copy_(total.data)
+        if isinstance(for_keys, Launch):
+            for_keys(inputs, incoming, terms, KeyGradients(grad_key, grad_value, inputs.key.shape[0]))
         sinks = gradient_of_sinks(inputs.sinks, lse, terms.delta[..., : lse.shape[2]]) if self.trained.sinks else None
         return Gradients(grads[0], grads[1], grads[2], captures, sinks)
 

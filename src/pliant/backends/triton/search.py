@@ -22,6 +22,7 @@ from . import tilings, varied_tilings
 from .kernels import backward, forward, streaming, tangents, weights
 from .kernels.dropout import Dropout
 from .kernels.gathered import Lists, Readers
+from .kernels.listed_keys import Factors, Run
 from .kernels.pages import PagedView
 from .kernels.rows import View
 from .kernels.schedule import Blocks, Schedule
@@ -158,11 +159,9 @@ class Search(NamedTuple):
         operands = forward.Operands(view, *self._example_keys())
         results, steps = example_results(torch.float32 if kind.is_split else kind.dtype), streaming.Streaming(0)
         incoming, terms = backward.Incoming(view, view, floats, floats, 0), backward.RowTerms(floats, floats)
-        total, sums = pointer_to(torch.int64) if self.extras.has_fixed_point_totals else floats, View(floats, 0, 0, 0)
-        totals = (
-            *[total] * len(kind.trained),
-            backward.KeyGradients(sums, sums, 0) if self.variation.adds_to_keys else 0,
-        )
+        total = pointer_to(torch.int64) if self.extras.has_fixed_point_totals else floats
+        factors = Factors(view.data, view.data, Run(0, 0, 0)) if self.variation.adds_to_keys else 0
+        totals = *[total] * len(kind.trained), factors
         if self.variation.weights:
             return operands, weights.Weighing(floats, floats)
         if self.variation.is_forward_mode:

@@ -1,7 +1,6 @@
 """`Variation`: what sets a kernel apart from those of softmax attention over blocks."""
 
 import dataclasses
-import math
 
 import triton
 
@@ -26,7 +25,7 @@ class Variation:
     moves_value: bool = False
     entry_size: int = 0  # the keys that an entry shows, under an index mask
     sharers: int = 1  # the heads of a token that a program takes together
-    adds_to_keys: bool = False  # whether the kernel for dQ finds dK and dV too, with atomics
+    adds_to_keys: bool = False  # whether the kernel for dQ leaves the factors from which atomics add dK and dV
     value_is_key: bool = False  # whether the values are the keys' first columns, and need no load of their own
     scheduled_queries: int = 0  # in a row of the schedule, if a pass with split keys has more than one such row
     float8: str = ""  # the format of the keys and the values, if they are widened on the chip
@@ -34,7 +33,7 @@ class Variation:
 
     @classmethod
     def of(cls, spec: Spec, role: Role) -> "Variation":
-        size, sharers, weights = entry_size_of(spec), sharers_of(spec), spec.settings.weights
+        size, sharers, weights = entry_size_of(spec), spec.sharers if spec.entries else 1, spec.settings.weights
         query, key, value = [x is not None for x in spec.tangents[2:]] if spec.tangents else [False] * 3
         is_narrow = 0 < size <= min(sharers // _ATOMIC_COST, _WIDEST_ATOMIC_ENTRY)
         is_long = role is Role.DECODE and spec.mask_slices is not None and spec.extents[2] > LONGEST_SIDE
@@ -48,10 +47,10 @@ class Variation:
             entry_size=size,
             sharers=1 if weights == "key" else sharers,
             adds_to_keys=role is Role.QUERY_GRADIENTS and is_narrow and not spec.is_deterministic,
-            value_is_key=(role is not Role.KEY_GRADIENTS if size else role is Role.DECODE) and _looks_like_a_view(spec),
+            value_is_key=(role is not Role.KEY_GRADIENTS if size else role is Role.DECODE) and _is_first_part(spec),
             scheduled_queries=LONGEST_SIDE if is_long else 0,
             float8=FLOAT8[spec.float8] if spec.float8 else "",
-            page_size=spec.key.shape[2] if spec.table_width else 0,
+            page_size=spec.page_size,
         )
 
     def names(self) -> list[str]:
@@ -72,12 +71,7 @@ def entry_size_of(spec: Spec) -> int:
     return min(spec.settings.block_size[1], max(triton.next_power_of_2(spec.extents[3]), LONGEST_SIDE))
 
 
-def sharers_of(spec: Spec) -> int:
-    """Returns how many query heads in a row have the same keys and, under an index mask, the same list."""
-    return math.gcd(spec.group, spec.extents[1] // spec.entries[1]) if spec.entries else 1
-
-
-def _looks_like_a_view(spec: Spec) -> bool:
-    """Whether the values have the keys' strides, and are as wide as the first part of a tile of keys."""
+def _is_first_part(spec: Spec) -> bool:
+    """Whether the values are just the first part of a tile of keys."""
     width, edges = spec.value.shape[3], part_edges(spec.key.shape[3])
-    return spec.value.steps == spec.key.steps and len(edges) > 2 and width == edges[1]
+    return spec.value_is_key and len(edges) > 2 and width == edges[1]

@@ -27,8 +27,7 @@ def fitting(work: Work, variation: Variation, chip: Chip, heft: int, trains_capt
         first = _serving(work, variation, heft) if _has_wgmma(work.itemsize, chip) and heft < _HEAVY_MODS else []
         return list(dict.fromkeys([*first, *usual]))
     first = _gathering(work, variation, chip) if variation.entry_size else []
-    widest = 32 if variation.adds_to_keys else 64  # an address for each lane takes registers that no estimate counts
-    usual = [x for x in usual if x.inner <= widest]
+    usual = [x for x in usual if x.inner <= 64]  # an address for each lane takes registers that no estimate counts
     return list(dict.fromkeys([*first, *usual, _SMALLEST]))  # an estimate by likeness may rule out too much
 
 
@@ -38,6 +37,14 @@ def decoding_shape(rows: int, width: int, itemsize: int, chip: Chip) -> tuple[in
     if has_wgmma and tallest >= LONGEST_SIDE and width <= 128:
         return LONGEST_SIDE, 1 if width > 64 else 2
     return min(tallest, _WGMMA_ROWS), 1 if has_wgmma and tallest >= _WGMMA_ROWS and width >= _WIDE else 2
+
+
+def adding_shape(sharers: int, width: int, itemsize: int, chip: Chip) -> tuple[Tiling, int]:
+    """Returns the tiling with which atomics add to the listed keys, and the columns that a program takes."""
+    has_room = chip.target.backend == "cuda" and chip.target.arch >= 80 and itemsize == 2
+    heads, columns = (max(16, 1 << (size - 1).bit_length()) for size in (sharers, width))
+    tiling = Tiling(min(heads, LONGEST_SIDE), 64, 4, 2) if has_room else Tiling(min(heads, 32), 32, 4, 1)
+    return tiling, min(columns, 128 if _has_wgmma(itemsize, chip) else 64)
 
 
 def transposes(tiling: Tiling, work: Work, variation: Variation, chip: Chip) -> bool:
@@ -100,7 +107,7 @@ def _gathers_for_wgmma(work: Work, variation: Variation, chip: Chip) -> bool:
 def _gathering(work: Work, variation: Variation, chip: Chip) -> list[Tiling]:
     is_backward = work.role in (Role.QUERY_GRADIENTS, Role.KEY_GRADIENTS) and not variation.weights
     if is_backward and max(work.columns) >= _WIDE and work.itemsize == 2 and chip.target.backend == "cuda":
-        return [Tiling(min(work.tallest, 32), 16 if variation.adds_to_keys else 32, 8, 2)]
+        return [Tiling(min(work.tallest, 32), 32, 8, 2)]
     if not _gathers_for_wgmma(work, variation, chip):
         return []
     is_latent = work.role is Role.DECODE and work.tallest == _WGMMA_ROWS and max(work.columns) >= _WIDE
@@ -133,4 +140,4 @@ def _columns(work: Work, variation: Variation) -> tuple[int, int, int]:
         return qk, gathered, v
     if work.role is Role.KEY_GRADIENTS:
         return qk + v, gathered, qk + v
-    return qk + v, gathered, qk + (qk + v) * variation.adds_to_keys
+    return qk + v, gathered, qk

@@ -1,6 +1,6 @@
 """Two kernels that each rebuild the weights: one owns queries, and the other keys, so neither needs an atomic.
 
-Where an index mask's entries are too narrow to make a tile of keys, the first may add to dK and dV atomically instead.
+Where an index mask's entries are too narrow to make a tile of keys, `listed_keys.py` may stand in for the second.
 """
 
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from ....runtime.triton_launcher import AlignedPointer, Int32, Pointer
 from . import rows
 from .dropout import pattern_of, regained, thinned
 from .forward import Operands, Queries, own_queries, statistics_at, values_of
+from .listed_keys import lanes_of, own_list
 from .normaliser import centred, shift_of, through_weights, weights_of, where_shown
 from .rows import SPAN, View, rows_at
 from .scatter import add_amounts, amounts_of
@@ -114,7 +115,7 @@ def row_terms(incoming: Incoming, call: Call, own: Queries) -> tl.tuple:
 
 @triton.jit
 def _meet_keys(sums: tl.tuple, held: tl.tuple, tile: Tile, kind: tl.constexpr, static: tl.constexpr) -> tl.tuple:
-    rebuilding, call, own, delta, totals = held
+    rebuilding, call, own, delta, totals, starts = held
     key, at, products, logits, weights, grad_weights = rebuild(rebuilding, tile, kind, static)
     grad = through_weights(centred(grad_weights, delta, static), logits, weights, static)
     for index in tl.static_range(len(static.scatters)):
@@ -122,28 +123,11 @@ def _meet_keys(sums: tl.tuple, held: tl.tuple, tile: Tile, kind: tl.constexpr, s
         add_amounts(totals, amounts, products, call, at, tile.start, index, static)
     raw = through_mod(grad, products, logits, call, at, static)
     if static.adds_to_keys:
-        _add_to_keys(totals[len(totals) - 1], raw, weights, rebuilding, at, tile, static)
+        factors, lanes = totals[len(totals) - 1], starts + lanes_of(tile, static)
+        kept = regained(thinned(weights, rebuilding[len(rebuilding) - 1], at, static), call.dropout, static)
+        tl.store(factors.grad_scores + lanes, raw * static.mods.gain(call.captures, call.scale), own.exists)
+        tl.store(factors.weights + lanes, kept, own.exists)
     return rows.add_weighted(sums, raw, key, static)
-
-
-@triton.jit
-def _add_to_keys(
-    grads: KeyGradients,
-    raw: tl.tensor,
-    weights: tl.tensor,
-    held: tl.tuple,
-    at: Position,
-    tile: Tile,
-    static: tl.constexpr,
-) -> None:
-    _, call, own, query, grad_out, _, pattern = held
-    kv, exists = tile.positions[:, None], tile.exists[:, None]
-    raw = tl.where(own.exists, raw * static.mods.gain(call.captures, call.scale), 0.0)
-    kept = tl.where(own.exists, regained(thinned(weights, pattern, at, static), call.dropout, static), 0.0)
-    by_key = rows_at(grads.key, own.b, own.kv_head, kv, static.wide)
-    by_value = rows_at(grads.value, own.b, own.kv_head, kv, static.wide)
-    rows.add_atomically(by_key, exists, raw, query, static.qk_width, static)
-    rows.add_atomically(by_value, exists, kept, grad_out, static.v_width, static)
 
 
 @triton.jit
@@ -156,8 +140,12 @@ def query_gradients(
     call: Call,
     static: tl.constexpr,
 ) -> None:
-    """Finds dQ, fills `terms`, and adds to `totals`: the captures' gradients, then a placeholder or `KeyGradients`."""
-    own, listed = own_queries(call, static)
+    """Finds dQ, fills `terms`, and adds to `totals`: the captures' gradients, and then a placeholder or `Factors`."""
+    if static.adds_to_keys:
+        own, listed, starts = own_list(totals[len(totals) - 1].run, tl.program_id(0), call, static)
+    else:
+        own, listed = own_queries(call, static)
+        starts = 0
     query = rows.load(rows_at(inputs.query, own.b, own.h, own.q, static.wide), own.exists, static.qk_width)
     grad_out = rows.load(rows_at(incoming.grad_out, own.b, own.h, own.q, static.wide), own.exists, static.v_width)
     shift, grad_lse = row_terms(incoming, call, own)
@@ -169,7 +157,7 @@ def query_gradients(
         tl.store(kept.shift, shift, own.exists)
         tl.store(kept.delta, delta, own.exists)
 
-    held = rebuilding, call, own, delta, totals
+    held = rebuilding, call, own, delta, totals, starts
     sums = sweep(_meet_keys, rows.zeros(static.outer, static.qk_width), held, listed, call.kv_len, static)
     sums = rows.scaled(sums, static.mods.gain(call.captures, call.scale))
     rows.store(rows_at(grad_query, own.b, own.h, own.q, static.wide), own.exists, sums, static.qk_width)

@@ -189,7 +189,7 @@ def statistics_at(call: Call, b: tl.tensor, h: tl.tensor, q: tl.tensor) -> tl.te
 def own_queries(call: Call, static: tl.constexpr) -> tl.tuple:
     """Returns this program's rows, and the list of keys for `sweep`."""
     if static.entry_size:
-        return _own_token(tl.program_id(0), call, static)
+        return own_token(tl.program_id(0), call, static)
     else:
         return _own_run(call, static)
 
@@ -205,10 +205,15 @@ def _own_run(call: Call, static: tl.constexpr) -> tl.tuple:
     return own, tile_list_of(call, b, h, tile, call.kv_len, static)
 
 
+@triton.constexpr_function
+def tiles_of_a_token(sharers: int, outer: int) -> int:
+    return -(-sharers // outer)
+
+
 @triton.jit
-def _own_token(place: tl.tensor, call: Call, static: tl.constexpr) -> tl.tuple:
+def own_token(place: tl.tensor, call: Call, static: tl.constexpr) -> tl.tuple:
     """A tile of one token's heads. Its other tiles, and then the next tokens, run beside it and find its keys in L2."""
-    tiles: tl.constexpr = (static.sharers + static.outer - 1) // static.outer
+    tiles: tl.constexpr = tiles_of_a_token(static.sharers, static.outer)
     q, head = place // tiles % call.q_len, place // tiles // call.q_len * static.sharers
     b, first = head // call.heads, head % call.heads
     lanes = place % tiles * static.outer + tl.arange(0, static.outer)[:, None]
@@ -228,7 +233,7 @@ def attend_to_entries(inputs: Operands, results: Results, call: Call, static: tl
     if static.starts_early:
         tl.extra.cuda.gdc_wait()
     split = tl.program_id(0) % results.splits
-    own, whole = _own_token(tl.program_id(0) // results.splits, call, static)
+    own, whole = own_token(tl.program_id(0) // results.splits, call, static)
     _attend(inputs, results, call, own, split_of(whole, split, results.splits, static), split, static)
 
 

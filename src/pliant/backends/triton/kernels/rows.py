@@ -127,14 +127,3 @@ def add_weighted(sums: tl.tuple, weights: tl.tensor, rows: tl.tuple, static: tl.
     for part in tl.static_range(len(rows)):
         parts += (_dot(weights, rows[part], sums[part], static),)
     return parts
-
-
-@triton.jit
-def add_atomically(
-    into: tl.tensor, exists: tl.tensor, weights: tl.tensor, rows: tl.tuple, width: tl.constexpr, static: tl.constexpr
-) -> None:
-    """Adds `weights.T @ rows` to float32 rows in memory."""
-    weights = tl.trans(weights.to(rows[0].dtype))
-    for part in tl.static_range(len(rows)):
-        columns, product = _columns(width, part), tl.dot(weights, rows[part], input_precision=static.precision)
-        tl.atomic_add(into + columns, product, exists & (columns < width), sem="relaxed")

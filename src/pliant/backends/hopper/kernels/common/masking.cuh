@@ -43,12 +43,24 @@ DEVICE void read_blocks(const Fragment& fragment, int row, u32& full, u32& parti
   }
 }
 
+DEVICE Visibility ask_index_mask(const Captures& captures, const Fragment& fragment) {
+  Bits listed{}, broken{};
+  UNROLL for (int i = 0; i < SCORES; ++i) {
+    const int key = fragment.key_at(column_of(i));
+    if (key >= 0) listed.set(i);
+    if (key == PAST_THE_KEYS) broken.set(i);
+  }
+  const Visibility asked = ask_mask_mod<false>(captures, fragment);
+  return {listed & asked.visible, (listed & asked.poisoned) | broken};
+}
+
 // For a PARTIAL or a MIXED tile.
 DEVICE Visibility evaluate_visibility(const Captures& captures, const Fragment& fragment, Kind kind) {
+  if (ENTRY_SIZE) return ask_index_mask(captures, fragment);
   if (MASKED && kind == PARTIAL) return ask_mask_mod<false>(captures, fragment);
   Bits full, partial;
   UNROLL for (int half = 0; half < 2; ++half)
-    read_blocks(fragment, fragment.row + 8 * half, full.rows[half], partial.rows[half]);
+    read_blocks(fragment, fragment.row + positions_in(8 * half), full.rows[half], partial.rows[half]);
   if (!MASKED || !__any_sync(WHOLE_WARP, partial.any())) return {full, {}};
   const Visibility asked = ask_mask_mod<true>(captures, fragment);
   return {full | (partial & asked.visible), partial & asked.poisoned};

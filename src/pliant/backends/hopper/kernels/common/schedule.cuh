@@ -79,7 +79,7 @@ struct alignas(16) Step : BitsIndex<USES_MASK_BITS> {
     // A row of queries that does not exist is never stored, so it may hold anything that is safe to compute.
     const bool has_query_edge = (KEYS_ARE_ROWS || SCORE_NEEDS_CLAMP) && q + TILE_QUERIES > blocks.q_len;
     const bool is_edge = has_query_edge || kv() + TILE_KEYS > blocks.kv_len;
-    flags |= !MASKED && is_edge ? MIXED : kind;
+    flags |= ENTRY_SIZE ? PARTIAL : !MASKED && is_edge ? MIXED : kind;
   }
 };
 

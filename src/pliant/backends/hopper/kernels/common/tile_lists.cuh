@@ -10,9 +10,11 @@ enum Kind {
   MIXED,    // the tile crosses an end of the sequences, or covers blocks of different kinds
 };
 
-// A tile map's planes, as sparsity/tile_map.py describes them. Without a mask, `planes` is null.
+// A tile map's planes, as sparsity/tile_map.py describes them, or an index mask's entries. What a call lacks is null.
 struct Blocks {
   const uint2* planes;
+  const int* entries;
+  u32 entries_per_list, heads_per_list;
   int batch_step, head_step;  // to the next slice of the mask; zero where it broadcasts
   int q_len, kv_len, q_size, kv_size, rows, words;
 

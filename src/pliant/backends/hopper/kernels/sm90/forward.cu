@@ -2,6 +2,9 @@
 // for each 64 queries of a tile. The consumers' pipeline runs straight through the boundary between two work items, so
 // short rows do not drain it. Under a fine mask a block has one consumer warpgroup, which so has a list of its own, and
 // several BLOCKS share a multiprocessor.
+//
+// If the call IS_LATENT, the values are the keys' first columns, and are too wide for one warpgroup's registers. A tile
+// then has 64 heads of one token. Both warpgroups compute its scores, and each sums V_WIDTH columns of the values.
 #include "config.h"  // generated: sizes and policies
 #include "dropout.cuh"
 #include "no_softmax.cuh"
@@ -23,6 +26,8 @@ struct Arguments {
   const float* sinks;  // or null
   Dropout dropout;
   Scales scales;
+  Gather gather;
+  Rows out;  // for rows that are stored without the TMA
   int heads, heads_per_kv_head, kv_batch_step;
   float scale;
   u32 zero;
@@ -34,7 +39,7 @@ struct Shared {
   Tile<ROWS, QK_COLUMNS> query[QUERY_STAGES];
   Tile<TILE_KEYS, QK_COLUMNS> key[STAGES];
   ValueTiles value;
-  Tile<16, 64> staging[WARPS];
+  Tile<16, 64> staging[IS_LATENT ? 1 : WARPS];
   Staged staged;
   Step steps[STAGES], following[HAS_BIAS_TILE ? STAGES : 1];
   StepQueue queue;
@@ -45,30 +50,42 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args) {
+DEVICE void send_queries(Shared& shared, const Maps& maps, const Arguments& args, u32 count, Row first) {
+  shared.queries.send(count, shared.query->BYTES + shared.scales.QUERY_BYTES, [&](u32 stage, Barrier& done) {
+    load_tile<TILE_HEADS>(shared.query[stage], maps.query, args.order, first, done);
+    shared.scales.load_for_queries(stage, args.scales, first, done);
+  });
+}
+
+DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args, const Blocks& blocks) {
   Row keys, previous_keys;
+  RowOffsets offsets, previous_offsets;
   Step following = HAS_BIAS_TILE ? shared.queue.pop(0) : Step{};
-  NO_UNROLL for (u32 n = 0, count = 0;; ++n, previous_keys = keys) {
+  NO_UNROLL for (u32 n = 0, count = 0;; ++n, previous_keys = keys, previous_offsets = offsets) {
     const Step step = HAS_BIAS_TILE ? following : shared.queue.pop(n);
     if (HAS_BIAS_TILE && !step.is(Step::DONE)) following = shared.queue.pop(n + 1);
+    const Row queries{step.b, step.h, step.q};
     if (step.is(Step::FIRST)) {
       keys = {step.b * args.kv_batch_step, int(u32(step.h) / args.heads_per_kv_head)};
-      shared.queries.send(count++, shared.query->BYTES + shared.scales.QUERY_BYTES, [&](u32 stage, Barrier& done) {
-        load_tile<TILE_HEADS>(shared.query[stage], maps.query, args.order, {step.b, step.h, step.q}, done);
-        shared.scales.load_for_queries(stage, args.scales, {step.b, step.h, step.q}, done);
-      });
+      if (!GATHERS || (first_gathered_row() == 0 && is_leader())) send_queries(shared, maps, args, count, queries);
+      ++count;
     }
     keys.position = step.kv();
-    shared.keys.send(n, step.is(Step::DONE) ? 0 : shared.key->BYTES + shared.scales.KEY_BYTES, [&](u32 stage, Barrier& done) {
+    if (GATHERS) offsets = args.gather.locate(blocks, queries, keys);
+    else if (IS_LATENT) prefetch_tile<TILE_KEYS, QK_COLUMNS>(maps.key, args.order, keys);  // its stage frees up late
+    const int key_bytes = step.is(Step::DONE) ? 0 : shared.key->BYTES + shared.scales.KEY_BYTES;
+    shared.keys.send<GATHERS>(n, key_bytes, [&](u32 stage, Barrier& done) {
       shared.steps[stage] = step;
       if (HAS_BIAS_TILE) shared.following[stage] = following;
       if (step.is(Step::DONE)) return;
-      load_tile(shared.key[stage], maps.key, args.order, keys, done);
+      if (GATHERS) gather_tile(shared.key[stage], args.gather.key, offsets.key);
+      else load_tile(shared.key[stage], maps.key, args.order, keys, done);
       shared.scales.load_for_keys(stage, args.scales, keys, done);
     });
-    shared.values.loaded.send(n, n ? shared.value.loaded->BYTES : 0, [&](u32 stage, Barrier& done) {
+    if (!IS_LATENT) shared.values.loaded.send<GATHERS>(n, n ? shared.value.loaded->BYTES : 0, [&](u32 stage, Barrier& done) {
       shared.values.note(stage, step.is(Step::DONE));
-      if (n) load_tile(shared.value.loaded[stage], maps.value, args.order, previous_keys, done);
+      if (n && GATHERS) gather_tile(shared.value.loaded[stage], args.gather.value, previous_offsets.value);
+      else if (n) load_tile(shared.value.loaded[stage], maps.value, args.order, previous_keys, done);
     });
     if (step.is(Step::DONE)) return;
   }
@@ -96,6 +113,7 @@ class Consumer {
   DEVICE void run() {
     if (HAS_BIAS_TILE) start_bias_tile(receive_step());
     for (Step step = receive_step(); !step.is(Step::DONE); ++n, step = receive_step()) take(step);
+    if (IS_LATENT) return;
     start_values();
     finish_values(softmax);
     if (n) write_rows(sums.completed(softmax));
@@ -113,14 +131,15 @@ class Consumer {
     if (step.is(Step::FIRST)) shared.queries.receive(++count);
     ping_pong.await();
     start_scores();
-    start_values();
+    if (!IS_LATENT) start_values();
     ping_pong.pass();
     const Bits kept = args.dropout.kept(fragment, args.heads);
     const float factor = exponent_factor(masking.captures, args.scale);
     const bool must_move = TRACKS_MAX || softmax.is_coarse(factor) || step.is(Step::FIRST);
     const TileScales scales = finish_scores(step);
     const Normaliser finished = softmax;
-    if (!OVERLAPS_VALUES) retire_values(step, finished);  // then the old and the new weights can share registers
+    if (IS_LATENT) out_is_stale = step.is(Step::FIRST);
+    else if (!OVERLAPS_VALUES) retire_values(step, finished);  // then the old and the new weights can share registers
 
     if (step.is(Step::FIRST)) softmax = {};
     restore_scores(softmax, scores, scales);
@@ -135,6 +154,16 @@ class Consumer {
     if (moved && !out_is_stale) {
       UNROLL for (int i = 0; i < sizeof(sums.out) / sizeof(float); ++i) sums.out[i] *= shrink[half_of(i)];
     }
+    if (IS_LATENT) sum_keys(step);
+  }
+
+  // Shared memory has room for just two tiles of keys. Were one kept through the next one's scores, none could load.
+  DEVICE void sum_keys(Step step) {
+    if (out_is_stale) item = step;
+    if constexpr (IS_LATENT) sums.start(Operand(shared.key[n % STAGES], 0, V_WIDTH / 64 * ping_pong.group), out_is_stale);
+    sums.await(softmax);
+    shared.keys.release(n);
+    if (step.is(Step::LAST)) write_rows(sums.completed(softmax));
   }
 
   // Awaits the previous tile's values. If `step` opens a new item, that completes the old one, whose softmax is given.
@@ -153,24 +182,26 @@ class Consumer {
 
   DEVICE Step receive_step() {
     shared.keys.receive(n);
+    if (GATHERS) fence_async();
     return shared.steps[n % STAGES];
   }
 
   DEVICE void start_scores() {
-    start_dot_rows<QK_COLUMNS>(scores, Operand(shared.query[count % QUERY_STAGES], 64 * ping_pong.group),
+    start_dot_rows<QK_COLUMNS>(scores, Operand(shared.query[count % QUERY_STAGES], IS_LATENT ? 0 : 64 * ping_pong.group),
                                Operand(shared.key[n % STAGES]));
   }
 
   DEVICE TileScales finish_scores(Step step) {
-    mma_wait<1>(), pin(scores);
+    mma_wait<IS_LATENT ? 0 : 1>(), pin(scores);
     const TileScales scales = shared.scales.read(count % QUERY_STAGES, n % STAGES, warp);
-    shared.keys.release(n);
+    if (!IS_LATENT) shared.keys.release(n);
     if (step.is(Step::LAST)) shared.queries.release(count);
     return scales;
   }
 
   DEVICE void start_values() {
     shared.values.ready().receive(n);
+    if (GATHERS) fence_async();
     sums.start(shared.value.ready(n % STAGES), out_is_stale);
   }
 
@@ -206,10 +237,22 @@ class Consumer {
     if (__any_sync(WHOLE_WARP, fmaxf(inverse[0], inverse[1]) == infinity())) {
       UNROLL for (int i = 0; i < V_WIDTH / 4; ++i) pairs[i] = inverse[i % 2] == infinity() ? 0 : pairs[i];
     }
-    store_rows(Box(maps.out, args.order, first_query()), shared.staging[warp], pairs);
+    if (IS_LATENT) store_unstaged(pairs);
+    else store_rows(Box(maps.out, args.order, query_at(0)), shared.staging[warp], pairs);
   }
 
-  DEVICE Row first_query() const { return {item.b, item.h + head_of(warp), item.q + first_row_of(warp)}; }
+  DEVICE void store_unstaged(const u32 (&pairs)[V_WIDTH / 4]) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const auto [b, h, q] = query_at(lane() / 4 + 8 * half);
+      u32* own = reinterpret_cast<u32*>(args.out.at(b, h, q) + V_WIDTH / 8 * ping_pong.group) + lane() % 4;
+      UNROLL for (int octet = 0; octet < V_WIDTH / 8; ++octet) own[4 * octet] = pairs[2 * octet + half];
+    }
+  }
+
+  // `row` counts through the warp's 16.
+  DEVICE Row query_at(int row) const {
+    return {item.b, item.h + head_of(warp) + heads_in(row), item.q + first_row_of(warp) + positions_in(row)};
+  }
 
   DEVICE bool is_broken(int q) const {
     const Blocks& blocks = masking.blocks;
@@ -217,14 +260,14 @@ class Consumer {
   }
 
   DEVICE float write_statistics(const NoSoftmax&, int half) {
-    const int q = first_query().position + lane() / 4 + 8 * half;
+    const int q = query_at(lane() / 4 + 8 * half).position;
     return q < masking.blocks.q_len && is_broken(q) ? not_a_number() : item.kind() != SKIPPED;
   }
 
   // Returns what the row's weighted sum is to be divided by.
   DEVICE float write_statistics(const Softmax& rows, int half) {
-    const auto [b, h, first] = first_query();
-    const int q = first + lane() / 4 + 8 * half, token = args.order.token_at(q);
+    const auto [b, h, q] = query_at(lane() / 4 + 8 * half);
+    const int token = args.order.token_at(q);
     float total = row_sum(rows.total[half]);
     const float excess = DROPS || TRACKS_MAX ? 0 : row_sum(rows.excess(half));
     if (!args.order.is_query(token)) return total;
@@ -247,9 +290,9 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void forward(
     const __grid_constant__ Masking masking) {
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0)
-    shared.queue.channel.init(1), shared.queries.init(WARPS), shared.keys.init(WARPS), shared.values.init();
+    shared.queue.channel.init(LOADERS), shared.queries.init(WARPS), shared.keys.init(WARPS, LOADERS), shared.values.init();
   shared.value.init();
-  take_roles(shared.queue, args.schedule, masking, [&] { run_loader(shared, maps, args); },
+  take_roles(shared.queue, args.schedule, masking, [&] { run_loader(shared, maps, args, masking.blocks); },
              [&](int warp) { Consumer(shared, maps, args, masking, warp).run(); },
              [&](int warp) { prepare_values(shared.value, shared.values, warp); });
 }

@@ -31,9 +31,18 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address_of(this)), "r"(arrivals) : "memory");
   }
   DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_of(this)) : "memory"); }
+  DEVICE void arrive_as_warp() {
+    __syncwarp();
+    if (is_leader()) arrive();
+    __syncwarp();
+  }
   DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address_of(this)), "r"(bytes)
                  : "memory");
+  }
+  // Keeps the phase open until the thread's own copies so far have landed.
+  DEVICE void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address_of(this)) : "memory");
   }
   DEVICE void wait(u32 parity) {
     asm volatile("{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN;}"
@@ -41,28 +50,26 @@ struct Barrier {
   }
 };
 
-// Guards a ring of buffers between one sending thread and the warps that receive. Both sides count messages from zero,
-// and message n uses buffer n % STAGES.
+// Guards a ring of buffers between those that send and the warps that receive. Both sides count messages from zero, and
+// message n uses buffer n % STAGES.
 template <int STAGES> struct Channel {
   Barrier filled[STAGES], emptied[STAGES];
 
   DEVICE void init(int receivers, int senders = 1) {
     UNROLL for (int i = 0; i < STAGES; ++i) filled[i].init(senders), emptied[i].init(receivers);
   }
-  // Runs `fill(stage, barrier)`. The message arrives once `bytes` have been copied under that barrier.
-  template <class Fill> DEVICE void send(u32 n, int bytes, Fill fill) {
+  // Runs `fill(stage, barrier)`. The message arrives once the TMA has copied `bytes` under that barrier, or, if it is
+  // sent BY_WARPS, once their threads' own copies have landed.
+  template <bool BY_WARPS = false, class Fill> DEVICE void send(u32 n, int bytes, Fill fill) {
     const u32 stage = n % STAGES;
     await_room(n);
     fill(stage, filled[stage]);
-    filled[stage].arrive_expecting(bytes);
+    if (BY_WARPS) filled[stage].expect_copies(), filled[stage].arrive_as_warp();
+    else filled[stage].arrive_expecting(bytes);
   }
   DEVICE void await_room(u32 n) { emptied[n % STAGES].wait((n / STAGES & 1) ^ 1); }
   DEVICE void receive(u32 n) { filled[n % STAGES].wait(n / STAGES & 1); }
-  DEVICE void release(u32 n) {
-    __syncwarp();
-    if (is_leader()) emptied[n % STAGES].arrive();
-    __syncwarp();
-  }
+  DEVICE void release(u32 n) { emptied[n % STAGES].arrive_as_warp(); }
 };
 
 template <class T> DEVICE void load_whole(T& shared, const void* global, Barrier& done) {

@@ -1,5 +1,6 @@
 // What the forward kernel does with values and weights of 16 bits. eight_bits.cuh has the same names.
 #pragma once
+#include "gather.cuh"
 #include "matrix.cuh"
 #include "no_softmax.cuh"
 #include "scales.cuh"
@@ -24,7 +25,7 @@ struct StagedScales {
 DEVICE void restore_scores(Normaliser&, float (&)[SCORES], TileScales) {}
 
 struct ValueTiles {
-  Tile<TILE_KEYS, V_WIDTH> loaded[STAGES];
+  Tile<IS_LATENT ? 1 : TILE_KEYS, V_WIDTH> loaded[STAGES];
 
   DEVICE void init() {}
   DEVICE const auto& ready(u32 stage) const { return loaded[stage]; }
@@ -33,7 +34,7 @@ struct ValueTiles {
 struct ValueChannels {
   Channel<STAGES> loaded;
 
-  DEVICE void init() { loaded.init(WARPS); }
+  DEVICE void init() { loaded.init(WARPS, LOADERS); }
   DEVICE void note(u32, bool) {}
   DEVICE auto& ready() { return loaded; }
 };

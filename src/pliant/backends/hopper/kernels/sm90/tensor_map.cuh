@@ -40,7 +40,7 @@ class Box {
 // Visits the boxes of a tile, each with its first row there. The tile may hold the same positions of several HEADS.
 template <int ROWS, int HEADS, class Visit>
 DEVICE void for_each_box(const TensorMap& map, const Order& order, Row first, Visit visit) {
-  constexpr int PER_HEAD = ROWS / HEADS, PER_BOX = IS_ORDERED ? PATCH : PER_HEAD;
+  constexpr int PER_HEAD = ROWS / HEADS, PER_BOX = IS_ORDERED ? PATCH : ROWS;
   UNROLL for (int top = 0; top < ROWS; top += PER_BOX)
     visit(Box(map, order, {first.b, first.h + top / PER_HEAD, first.position + top % PER_HEAD}), top);
 }
