@@ -5,12 +5,14 @@ import torch
 from hopper_stand_in import hopper_card
 from random_attention import deterministic
 from test_hopper_build import sources
+from test_serving_packed import fixed_shapes  # noqa: F401
 
 import pliant
 from pliant.backends.hopper.source import tile_lists_source
 from pliant.errors import BackendError
 from pliant.runtime.nvrtc import compile_source
 from pliant.runtime.structs import Declarations
+from pliant.serving import PagedCache, Step
 
 FLASH = {"BACKEND": "FLASH"}
 needs_nvrtc = pytest.mark.skipif(torch.version.cuda is None, reason="NVRTC comes with PyTorch's CUDA builds")
@@ -37,6 +39,23 @@ def test_every_feature_fills_every_argument():
     with hopper_card() as card, deterministic():
         train(mask=mask, score_mod=lambda s, b, h, q, k: s + table[k], sinks=sinks, dropout_p=0.1)
     assert {"forward", "evaluate_mask_bits", "backward", "query_gradients"} <= set(card.launched)
+
+
+@pytest.mark.usefixtures("fixed_shapes")
+def test_a_step_follows_a_table_unless_its_mask_may_have_been_edited():
+    cache = PagedCache(40, 16, max_length=64, kv_heads=2, head_size=64, dtype=torch.bfloat16, device="cpu")
+    query, counts = torch.zeros(40, 16, 16, 64, dtype=torch.bfloat16), dict.fromkeys(range(40), 16)
+    for name in counts:
+        cache.reserve(name)
+    with hopper_card() as card:
+        step = Step(cache, rows=40, tokens=16)
+        step.plan(counts)
+        mask = step.block_mask()
+        step.attend(query, mask, kernel_options=FLASH)
+        mask.kv_num_blocks.zero_()
+        step.attend(query, mask, kernel_options=FLASH)
+    headers = [source.files["config.h"] for source in card.loaded if source.name == "forward.cu"]
+    assert ["PAGE_SIZE = 16;" in header for header in headers] == [True, False]
 
 
 def test_a_kernel_that_is_short_of_registers_is_never_launched():

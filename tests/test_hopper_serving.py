@@ -178,7 +178,7 @@ def test_a_step_replays_over_scattered_pages(any_tiles_are_many, launches, heads
     step, width, value_size = Step(cache, 2, 70, packed=True), options["head_size"], options.get("value_size")
     q, k, v = (AUTO.randn(70, n, width) for n in (heads, 1, 1))
     v = k[..., :value_size] if value_size else v
-    history = {name: (k[:0], v[:0]) for name in "ab"}
+    history = dict.fromkeys("ab", (k[:0], v[:0]))
 
     def layer():
         step.append(k, None if value_size else v)

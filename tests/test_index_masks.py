@@ -130,7 +130,7 @@ def test_any_integer_dtype_and_strides(dtype):
     assert torch.equal(dense(indices.to(dtype)), expected)
 
 
-@pytest.mark.parametrize(("lists", "count", "blocks"), [(700, 50, 40), (2, 20000, 2**30), (3, 1, 2)])
+@pytest.mark.parametrize(("lists", "count", "blocks"), [(700, 50, 40), (2, 20000, 2**30), (3, 1, 2), (90, 32, 40)])
 @pytest.mark.parametrize("has_compiler", [True, False])
 def test_only_the_first_of_equal_entries_stays(monkeypatch, three_threads, has_compiler, lists, count, blocks):
     monkeypatch.setattr(host, "has_compiler", lambda: has_compiler)

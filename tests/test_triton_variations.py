@@ -45,7 +45,7 @@ def test_narrow_entries_add_to_the_keys_a_few_lists_at_a_time(in_float32, launch
     q, k, v = in_float32.inputs(2, 5, 2, 40, 24, kv_heads=1)
     options = indexed(drawn((2, 1, 2, 20), 40, q.device), 40, 5) | {"dropout_p": 0.3, "softmax": softmax}
     check(in_float32, q, k[:1], v[:1], by_head_and_distance, trained=[*map(in_float32.randn, (5, 17))], **options)
-    assert len(set(launched)) == 3 and len(launched) == 2 * (1 + 2 * 3)
+    assert len(set(launched)) == 4 and len(launched) == 2 * (1 + 2 * 3)
 
 
 def test_narrow_entries_of_more_heads_and_columns_than_a_tile_has(in_float32, one_split):

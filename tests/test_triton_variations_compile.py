@@ -29,7 +29,7 @@ def test_chosen_blocks(gpu):
 def test_chosen_latent_keys(gpu):
     q, k, mask = call(128, 576, 1)
     pliant.flex_attention(q, k, k[..., :512], None, mask, **OPTIONS).backward(q[..., :512])
-    assert_launched(gpu, "attend_to_entries", "query_gradients", "add_to_keys", "add_to_keys")
+    assert_launched(gpu, "attend_to_entries", "query_gradients", *["multiply_factor"] * 2)
     assert all(x in gpu.launched[-1].asm["ptx"] for x in ("wgmma", "add.v4.f32"))
 
 
@@ -37,7 +37,7 @@ def test_chosen_latent_keys(gpu):
 def test_chosen_single_keys(gpu):
     q, k, mask = call(128, 64, 1)
     pliant.flex_attention(q, k, k, None, mask, **OPTIONS).backward(q)
-    assert_launched(gpu, "attend_to_entries", "query_gradients", "add_to_keys")
+    assert_launched(gpu, "attend_to_entries", "query_gradients", *["multiply_factor"] * 2)
 
 
 @pytest.mark.parametrize("gpu", ["sm_80"], indirect=True)

@@ -238,9 +238,10 @@ def candidates(spec: Spec, declined: dict[str, str]) -> Iterator[Backend]:
 
 def _preferred(spec: Spec) -> tuple[str, ...]:
     names = _PREFERRED.get(spec.device.type, ())
-    if "TRITON" not in names or ("FLASH" in names and _backend_named("FLASH").beats_triton(spec)):
+    fits_one_tile = streaming.fits_one_tile(spec)
+    if "TRITON" not in names or ("FLASH" in names and not fits_one_tile and _backend_named("FLASH").beats_triton(spec)):
         return names
-    if streaming.fits_one_tile(spec) or spec.settings.is_indexed or spec.settings.weights or spec.tangents:
+    if fits_one_tile or spec.settings.is_indexed or spec.settings.weights or spec.tangents:
         return tuple(dict.fromkeys(("TRITON", *names)))
     if spec.upstream is None and spec.query.shape[2] <= SHORT_QUERY:
         return "TRITON_DECODE", *names

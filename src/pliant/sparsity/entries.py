@@ -25,6 +25,7 @@ from ..torch_internals import are_plain, is_transforming
 from .tile_map import ceil_div
 
 _ENTRIES_PER_TASK = 2**14
+_SHORT_LIST = 32  # entries, up to which comparing all pairs takes fewer launches than a sort, and little memory
 _SPARE_BITS = 3  # a hash table is at most an eighth full, so that few probes collide
 
 
@@ -34,7 +35,10 @@ def entries_from(indices: Tensor, blocks: int) -> Tensor:
     if indices.dtype == torch.uint64:
         wide = wide.masked_fill(wide < 0, blocks)
     entries = wide.clamp(-1, blocks).int()
-    return _blanked_by_hashing(entries.contiguous()) if _runs_natively(entries) else _blanked_by_sorting(entries)
+    if _runs_natively(entries):
+        return _blanked_by_hashing(entries.contiguous())
+    is_short = type(count := entries.shape[-1]) is int and count <= _SHORT_LIST
+    return _blanked_by_pairs(entries) if is_short else _blanked_by_sorting(entries)
 
 
 def _runs_natively(entries: Tensor) -> bool:
@@ -58,6 +62,11 @@ def _blanker() -> tuple[int, Layout]:
     files = read_files(threads.QUEUE_HEADER, Path(__file__).with_name("blank_repeats.cpp"))
     (worker,) = host.load(host.Source("blank_repeats.cpp", files), "blank_repeats")
     return worker, Declarations(files).members_of("Job", skipped=1)
+
+
+def _blanked_by_pairs(entries: Tensor) -> Tensor:
+    is_repeat = (entries[..., None] == entries[..., None, :]).tril(-1).any(-1)
+    return entries.masked_fill(is_repeat, -1).contiguous()
 
 
 def _blanked_by_sorting(entries: Tensor) -> Tensor:

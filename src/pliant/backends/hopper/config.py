@@ -170,7 +170,9 @@ class QueryConfig(NamedTuple):
         return _with_the_rest(self, operands, rows, 8 * self.max_hoisted * _hoisted_length(self.tile_keys))
 
 
-Config = ForwardConfig | ResidentBiasConfig | QuantizedConfig | LatentConfig | BackwardConfig | HeadsConfig | QueryConfig
+Config = (
+    ForwardConfig | ResidentBiasConfig | QuantizedConfig | LatentConfig | BackwardConfig | HeadsConfig | QueryConfig
+)
 
 
 def heads_of(config: Config) -> int:

@@ -9,20 +9,21 @@ from torch import Tensor
 from ...runtime.triton_launcher import Options, pointer_to
 from ...sparsity.tile_map import ceil_div
 from ..spec import Inputs
-from .kernels.backward import Incoming
+from .kernels.backward import Incoming, RowTerms
+from .kernels.forward import Operands
 from .kernels.gathered import Lists
-from .kernels.listed_keys import PADDED_LANES, Adding, Factor, Factors, Run, add_to_keys
+from .kernels.listed_keys import PADDED_LANES, Factors, Multiplied, Multiplying, Run, multiply_factor
 from .kernels.rows import View
 from .kernels.sweep import Call
 from .launch import Launch, query_grid, view_steps
 from .schedules import index_arguments
-from .varied_tilings import adding_shape
+from .varied_tilings import multiplying_shape
 
 _WORKSPACE_BYTES = 2**29
 
 
 class ListedKeys:
-    """Takes as many lists at a time as the workspace has room for: it finds their dQ, and then adds to dK and dV."""
+    """Takes as many lists at a time as the workspace has room for: it finds their factors, and then multiplies each."""
 
     def __init__(self, for_queries: Launch) -> None:
         spec, self.for_queries = for_queries.spec, for_queries
@@ -33,37 +34,40 @@ class ListedKeys:
         list_bytes = 2 * sharers * self.list_shape[1] * spec.dtype.itemsize
         self.longest_run = min(max(_WORKSPACE_BYTES // list_bytes, 1), self.lists)
         self.sums = [x.dense() for x in (spec.key, spec.value)]
-        self.adders = [self._adder(x.shape[3]) for x in self.sums]
+        self.kernels = self._kernel(spec.key.shape[3], True), self._kernel(spec.value.shape[3], False)
 
-    def _adder(self, width: int) -> tuple[Any, Adding]:
-        launch, static = self.for_queries, self.for_queries.static
-        tiling, columns = adding_shape(static.sharers, width, launch.spec.dtype.itemsize, launch.gpu.chip)
-        sides = map(tl.constexpr, (tiling.outer, tiling.inner, columns))
-        adding = Adding(*sides, width, static.sharers, static.entry_size, static.pitch, static.precision, static.wide)
-        source, sums = (View(pointer_to(dtype), 0, 0, 0) for dtype in (launch.spec.dtype, torch.float32))
+    def _kernel(self, width: int, finds_queries: bool) -> tuple[Any, Multiplying]:
+        launch, usual = self.for_queries, self.for_queries.static
+        tiling, columns = multiplying_shape(usual.sharers, width, launch.spec.dtype.itemsize, launch.gpu.chip)
+        outer, inner, columns = map(tl.constexpr, (tiling.outer, tiling.inner, columns))
+        shared = usual.sharers, usual.entry_size, usual.pitch, usual.precision, usual.wide
+        static = Multiplying(outer, inner, columns, width, *shared, finds_queries)
+        view, sums = (View(pointer_to(dtype), 0, 0, 0) for dtype in (launch.spec.dtype, torch.float32))
         call = self._call(Lists(pointer_to(torch.int32), 0, 0, 0))
-        arguments = Factor(source.data, Run(0, 0, 0)), source, sums, call, adding
-        return launch.gpu.kernel(add_to_keys, arguments, Options(tiling.warps, tiling.stages)), adding
+        arguments = Multiplied(view.data, view, sums, view, view), Run(0, 0, 0), call, static
+        return launch.gpu.kernel(multiply_factor, arguments, Options(tiling.warps, tiling.stages)), static
 
     def _call(self, lists: Lists) -> Call:
         """The kernel reads only the sizes and the lists."""
         return Call._make((*self.for_queries.sizes, 0.0, 0, 0, lists, 0))
 
     def __call__(
-        self, inputs: Inputs, incoming: Incoming, results: tuple[Any, ...], totals: list[Tensor], grads: list[Tensor]
+        self, inputs: Inputs, incoming: Incoming, terms: RowTerms, grads: Operands, totals: list[Tensor]
     ) -> None:
-        """Fills `grads`, of the key and the value. `results` and `totals` are as the kernel for dQ takes them."""
         assert inputs.mask is not None
         launch, call = self.for_queries, self._call(index_arguments(inputs.mask, inputs.query.shape[1], 0, False)[0])
-        factors = inputs.query.new_empty((2, self.longest_run, *self.list_shape)).unbind()
-        sources = View(inputs.query, *launch.steps[0]), incoming.grad_out
+        query, key = View(inputs.query, *launch.steps[0]), View(inputs.key, *launch.steps[1])
+        factors = inputs.query.new_zeros((2, self.longest_run, *self.list_shape)).unbind()
         sums = [View(x.empty(incoming.lse).zero_(), *view_steps(x, 4)) for x in self.sums]
+        products = [
+            Multiplied(*x, key, grads.query) for x in zip(factors, (query, incoming.grad_out), sums, strict=True)
+        ]
         for first in range(0, self.lists, self.longest_run):
             run = Run(first, min(self.longest_run, self.lists - first), self.padded_tiles)
             programs = run.count * launch.programs // self.lists
-            launch(inputs, incoming, *results, (*totals, Factors(*factors, run)), programs=programs)
-            for (kernel, adding), factor, source, total in zip(self.adders, factors, sources, sums, strict=True):
-                tiles = ceil_div(adding.sharers, adding.outer.value) * ceil_div(adding.width, adding.columns.value)
-                launch.gpu.launch(kernel, run.count * tiles, (Factor(factor, run), source, total, call, adding))
-        for grad, total in zip(grads, sums, strict=True):
-            grad.copy_(total.data)
+            launch(inputs, incoming, terms, grads.query, (*totals, Factors(*factors, run)), programs=programs)
+            for (kernel, static), operands in zip(self.kernels, products, strict=True):
+                tiles = ceil_div(static.sharers, static.outer.value) * ceil_div(static.width, static.columns.value)
+                launch.gpu.launch(kernel, run.count * tiles, (operands, run, call, static))
+        for grad, total in zip(grads[1:], sums, strict=True):
+            grad.data.copy_(total.data)

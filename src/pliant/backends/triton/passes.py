@@ -135,19 +135,19 @@ class Backward:
 
     def __call__(self, inputs: Inputs, upstream: Upstream) -> Gradients:
         lse, grads = upstream.lse, [layout.empty(inputs.query) for layout in self.grads]
-        incoming, (grad_query, grad_key, grad_value) = _views(upstream, grads, self.steps)
+        incoming, views = _views(upstream, grads, self.steps)
         terms, for_keys = RowTerms(*lse.new_empty(self.terms_shape)), self.for_keys
 
         def sweep_keys(totals: list[Tensor]) -> None:
             if isinstance(for_keys, ListedKeys):
-                for_keys(inputs, incoming, (terms, grad_query), totals, grads[1:])
+                for_keys(inputs, incoming, terms, views, totals)
             else:
-                self.for_queries(inputs, incoming, terms, grad_query, (*totals, 0))  # a tuple must not be empty
+                self.for_queries(inputs, incoming, terms, views.query, (*totals, 0))  # a tuple must not be empty
 
         trained = [inputs.trace.captures[slot] for slot in self.trained.slots]
         captures = capture_sums.summed(trained, self.spec.is_deterministic, sweep_keys)
         if isinstance(for_keys, Launch):
-            for_keys(inputs, incoming, terms, KeyGradients(grad_key, grad_value, inputs.key.shape[0]))
+            for_keys(inputs, incoming, terms, KeyGradients(views.key, views.value, inputs.key.shape[0]))
         sinks = gradient_of_sinks(inputs.sinks, lse, terms.delta[..., : lse.shape[2]]) if self.trained.sinks else None
         return Gradients(grads[0], grads[1], grads[2], captures, sinks)
 

@@ -25,7 +25,7 @@ class Variation:
     moves_value: bool = False
     entry_size: int = 0  # the keys that an entry shows, under an index mask
     sharers: int = 1  # the heads of a token that a program takes together
-    adds_to_keys: bool = False  # whether the kernel for dQ leaves the factors from which atomics add dK and dV
+    adds_to_keys: bool = False  # whether the kernel for dQ only leaves factors, with which atomics add to dK and dV
     value_is_key: bool = False  # whether the values are the keys' first columns, and need no load of their own
     scheduled_queries: int = 0  # in a row of the schedule, if a pass with split keys has more than one such row
     float8: str = ""  # the format of the keys and the values, if they are widened on the chip

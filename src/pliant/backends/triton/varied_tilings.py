@@ -39,11 +39,15 @@ def decoding_shape(rows: int, width: int, itemsize: int, chip: Chip) -> tuple[in
     return min(tallest, _WGMMA_ROWS), 1 if has_wgmma and tallest >= _WGMMA_ROWS and width >= _WIDE else 2
 
 
-def adding_shape(sharers: int, width: int, itemsize: int, chip: Chip) -> tuple[Tiling, int]:
-    """Returns the tiling with which atomics add to the listed keys, and the columns that a program takes."""
+def multiplying_shape(sharers: int, width: int, itemsize: int, chip: Chip) -> tuple[Tiling, int]:
+    """Returns the tiling of `multiply_factor`, and the columns that a program takes."""
     has_room = chip.target.backend == "cuda" and chip.target.arch >= 80 and itemsize == 2
     heads, columns = (max(16, 1 << (size - 1).bit_length()) for size in (sharers, width))
-    tiling = Tiling(min(heads, LONGEST_SIDE), 64, 4, 2) if has_room else Tiling(min(heads, 32), 32, 4, 1)
+    tiling = (
+        Tiling(min(heads, LONGEST_SIDE), 64, 8 if heads >= LONGEST_SIDE else 4, 2)
+        if has_room
+        else Tiling(min(heads, 32), 32, 4, 1)
+    )
     return tiling, min(columns, 128 if _has_wgmma(itemsize, chip) else 64)
 
 
@@ -107,7 +111,9 @@ def _gathers_for_wgmma(work: Work, variation: Variation, chip: Chip) -> bool:
 def _gathering(work: Work, variation: Variation, chip: Chip) -> list[Tiling]:
     is_backward = work.role in (Role.QUERY_GRADIENTS, Role.KEY_GRADIENTS) and not variation.weights
     if is_backward and max(work.columns) >= _WIDE and work.itemsize == 2 and chip.target.backend == "cuda":
-        return [Tiling(min(work.tallest, 32), 32, 8, 2)]
+        has_room = variation.adds_to_keys and variation.value_is_key and _has_wgmma(work.itemsize, chip)
+        first = [Tiling(64, 32, 4, 2)] if has_room and work.tallest == _WGMMA_ROWS else []
+        return [*first, Tiling(min(work.tallest, 32), 32, 8, 2)]
     if not _gathers_for_wgmma(work, variation, chip):
         return []
     is_latent = work.role is Role.DECODE and work.tallest == _WGMMA_ROWS and max(work.columns) >= _WIDE
@@ -140,4 +146,4 @@ def _columns(work: Work, variation: Variation) -> tuple[int, int, int]:
         return qk, gathered, v
     if work.role is Role.KEY_GRADIENTS:
         return qk + v, gathered, qk + v
-    return qk + v, gathered, qk
+    return qk + v, gathered, 0 if variation.adds_to_keys else qk

@@ -1,6 +1,6 @@
 """Two kernels that each rebuild the weights: one owns queries, and the other keys, so neither needs an atomic.
 
-Where an index mask's entries are too narrow to make a tile of keys, `listed_keys.py` may stand in for the second.
+Where an index mask's entries are too narrow to make a tile of keys, the first may leave every sum to `listed_keys.py`.
 """
 
 from typing import NamedTuple
@@ -127,7 +127,9 @@ def _meet_keys(sums: tl.tuple, held: tl.tuple, tile: Tile, kind: tl.constexpr, s
         kept = regained(thinned(weights, rebuilding[len(rebuilding) - 1], at, static), call.dropout, static)
         tl.store(factors.grad_scores + lanes, raw * static.mods.gain(call.captures, call.scale), own.exists)
         tl.store(factors.weights + lanes, kept, own.exists)
-    return rows.add_weighted(sums, raw, key, static)
+        return sums
+    else:
+        return rows.add_weighted(sums, raw, key, static)
 
 
 @triton.jit
@@ -140,7 +142,7 @@ def query_gradients(
     call: Call,
     static: tl.constexpr,
 ) -> None:
-    """Finds dQ, fills `terms`, and adds to `totals`: the captures' gradients, and then a placeholder or `Factors`."""
+    """Finds dQ or its `Factors`, and fills `terms`. `totals` has the captures' gradients, and then any `Factors`."""
     if static.adds_to_keys:
         own, listed, starts = own_list(totals[len(totals) - 1].run, tl.program_id(0), call, static)
     else:
@@ -159,8 +161,9 @@ def query_gradients(
 
     held = rebuilding, call, own, delta, totals, starts
     sums = sweep(_meet_keys, rows.zeros(static.outer, static.qk_width), held, listed, call.kv_len, static)
-    sums = rows.scaled(sums, static.mods.gain(call.captures, call.scale))
-    rows.store(rows_at(grad_query, own.b, own.h, own.q, static.wide), own.exists, sums, static.qk_width)
+    if not static.adds_to_keys:
+        sums = rows.scaled(sums, static.mods.gain(call.captures, call.scale))
+        rows.store(rows_at(grad_query, own.b, own.h, own.q, static.wide), own.exists, sums, static.qk_width)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
-"""Adds to dK or dV at the keys that each token lists, where entries are too narrow to make a tile of keys.
+"""The last three products of a backward pass, under an index mask whose entries are too narrow for a tile of keys.
 
-Atomics set the pace, so a key should get one sum for all of a token's heads. The kernel for dQ has no room for that
-many. It leaves the two factors, dS and the weights, in memory, and this kernel multiplies them by Q or by dO.
+Atomics add to dK and dV, and set the pace. So a key should get one sum for all of a token's heads, and the kernel that
+owns queries has no room for that many. It leaves two factors in memory instead, dS and the weights.
 """
 
 from dataclasses import dataclass
@@ -29,20 +29,25 @@ class Run(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """Each is contiguous `[lists of the run, sharers, lanes]`."""
+    """Each is contiguous `[lists of the run, sharers, lanes]`, with zeros in the lanes that pad a list."""
 
     grad_scores: AlignedPointer
     weights: AlignedPointer
     run: Run
 
 
-class Factor(NamedTuple):
-    data: AlignedPointer
-    run: Run
+class Multiplied(NamedTuple):
+    """`sums` gain `factor.T @ rows`. If the factor is dS, `grad_query` is `factor @ key`."""
+
+    factor: AlignedPointer
+    rows: View
+    sums: View
+    key: View
+    grad_query: View
 
 
 @dataclass(frozen=True)
-class Adding(Constant):
+class Multiplying(Constant):
     """As the attention kernels' constants have them. A program takes `columns` of the `width`."""
 
     outer: tl.constexpr
@@ -54,6 +59,7 @@ class Adding(Constant):
     pitch: int
     precision: str
     wide: bool
+    finds_queries: bool
 
 
 @triton.jit
@@ -70,26 +76,34 @@ def lanes_of(tile: Gathered, static: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _add_tile(nothing: tl.tensor, held: tl.tuple, tile: Gathered, kind: tl.constexpr, static: tl.constexpr) -> tl.tensor:
-    factors, rows, sums, columns, own = held
+def _at(view: View, own: Queries, h: tl.tensor, rows: tl.tensor, columns: tl.tensor, static: tl.constexpr) -> tl.tensor:
+    return rows_at(view, own.b, h, rows, static.wide) + columns
+
+
+@triton.jit
+def _take_tile(
+    by_head: tl.tensor, held: tl.tuple, tile: Gathered, kind: tl.constexpr, static: tl.constexpr
+) -> tl.tensor:
+    factors, rows, operands, columns, own = held
+    kv, exists = tile.positions[:, None], tile.exists[:, None] & (columns < static.width)
     factor = tl.load(factors + lanes_of(tile, static), own.exists, other=0.0)
-    products = tl.dot(tl.trans(factor), rows, input_precision=static.precision)
-    into = rows_at(sums, own.b, own.kv_head, tile.positions[:, None], static.wide) + columns
-    tl.atomic_add(into, products, tile.exists[:, None] & (columns < static.width), sem="relaxed")
-    return nothing
+    by_key = tl.dot(tl.trans(factor), rows, input_precision=static.precision)
+    tl.atomic_add(_at(operands.sums, own, own.kv_head, kv, columns, static), by_key, exists, sem="relaxed")
+    if static.finds_queries:
+        key = tl.load(_at(operands.key, own, own.kv_head, kv, columns, static), exists, other=0.0)
+        by_head = tl.dot(factor, key, by_head, input_precision=static.precision)
+    return by_head
 
 
 @triton.jit
-def _columns_of(source: View, own: Queries, columns: tl.tensor, static: tl.constexpr) -> tl.tensor:
-    at = rows_at(source, own.b, own.h, own.q, static.wide) + columns
-    return tl.load(at, own.exists & (columns < static.width), other=0.0)
-
-
-@triton.jit
-def add_to_keys(factor: Factor, source: View, sums: View, call: Call, static: tl.constexpr) -> None:
-    """Adds `factor.T @ source` to float32 sums. The whole run takes the same columns, whose sums so stay in L2."""
-    places = factor.run.count * tiles_of_a_token(static.sharers, static.outer)
+def multiply_factor(operands: Multiplied, run: Run, call: Call, static: tl.constexpr) -> None:
+    """Adds to dK and finds dQ, or adds to dV. The whole run takes the same columns, whose sums so stay in L2."""
+    places = run.count * tiles_of_a_token(static.sharers, static.outer)
     columns = tl.program_id(0) // places * static.columns + tl.arange(0, static.columns)[None, :]
-    own, listed, starts = own_list(factor.run, tl.program_id(0) % places, call, static)
-    held = factor.data + starts, _columns_of(source, own, columns, static), sums, columns, own
-    sweep_items(_add_tile, tl.zeros((), tl.int32), held, listed, keys_of, call.kv_len, PARTIAL, static)
+    own, listed, starts = own_list(run, tl.program_id(0) % places, call, static)
+    exists = own.exists & (columns < static.width)
+    rows = tl.load(_at(operands.rows, own, own.h, own.q, columns, static), exists, other=0.0)
+    held, by_head = (operands.factor + starts, rows, operands, columns, own), tl.zeros(rows.shape, tl.float32)
+    by_head = sweep_items(_take_tile, by_head, held, listed, keys_of, call.kv_len, PARTIAL, static)
+    if static.finds_queries:
+        tl.store(_at(operands.grad_query, own, own.h, own.q, columns, static), by_head, exists)

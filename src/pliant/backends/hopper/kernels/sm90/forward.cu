@@ -87,8 +87,9 @@ DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args, 
       if (n && GATHERS) gather_tile(shared.value.loaded[stage], args.gather.value, previous_offsets.value);
       else if (n) load_tile(shared.value.loaded[stage], maps.value, args.order, previous_keys, done);
     });
-    if (step.is(Step::DONE)) return;
+    if (step.is(Step::DONE)) break;
   }
+  if (GATHERS) finish_copies();
 }
 
 class Consumer {
