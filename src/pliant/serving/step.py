@@ -146,13 +146,12 @@ class Step:
         self, query: Tensor, mask: BlockMask, layer: int, kernel_options: FlexKernelOptions | None
     ) -> tuple[Layout, BlockMask, Tensor, Tensor]:
         """Returns the pool as one row of slots or, if that is faster, as pages with a table."""
-        storage, planned, mod = self._cache._storage, self._planned, mask.mask_mod
+        storage, planned = self._cache._storage, self._planned
         if planned.paged is not None and not torch.compiler.is_compiling() and not query.requires_grad:
-            pools = storage.pages(layer)
-            is_as_built = isinstance(mod, MaskOverSlots) and mod.over_own_pages and mod.planes is mask._planes
-            is_faster = is_as_built and is_faster_by_table(planned.paged.rows, query.shape[1], pools[0])
-            if is_faster and follows_a_table(query, pools, kernel_options):
-                return planned.paged, mod.over_own_pages, *pools
+            pools, own = storage.pages(layer), _over_own_pages(mask)
+            is_faster = is_faster_by_table(planned.paged.rows, query.shape[1], pools[0])
+            if own is not None and is_faster and follows_a_table(query, pools, kernel_options):
+                return planned.paged, own, *pools
         return planned.layout, mask, *storage.read(layer, planned.gather)
 
     def _load(self, table: Tensor) -> None:
@@ -222,6 +221,12 @@ def _was_made_for(mask_mod: Any, layout: ManyRows) -> bool:
     if isinstance(mask_mod, StoredMod):
         return any(capture is layout.rows.ends for capture in mask_mod.captures)
     return isinstance(mask_mod, MaskOverSlots) and mask_mod.layout.rows.ends is layout.rows.ends
+
+
+def _over_own_pages(mask: BlockMask) -> BlockMask | None:
+    """Returns None unless the mask is as it was built. Once its lists have been read, they may have been edited."""
+    mod = mask.mask_mod
+    return mod.over_own_pages if isinstance(mod, MaskOverSlots) and mod.planes is mask._planes else None
 
 
 def _refilled(old: Any, new: Any) -> Any:

@@ -131,7 +131,7 @@ def _search(template: Template, spec: Spec, extra: Any, sums_queries: bool) -> S
     policies = spec.mask_slices is not None, spec.scale_is_positive, spec.has_dropout
     bias = bias_itemsize(_for_hoisting(spec.program), max(widths))
     variations = spec.order is not None, spec.settings.softmax, spec.page_size, decoding.entry_size(spec)
-    operands = Operands(spec.dtype, widths[0], widths[1], *policies, bias, sums_queries, *variations)
+    operands = Operands._make((spec.dtype, *widths, *policies, bias, sums_queries, *variations))
     length_classes = tuple([length.bit_length() // 2 for length in spec.extents[2:]])  # each spans a factor of four
     return Search(template, spec.program, operands, extra, spec.device, length_classes)
 
