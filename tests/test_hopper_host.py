@@ -68,7 +68,9 @@ def test_a_kernel_that_is_short_of_registers_is_never_launched():
 def test_the_host_lays_arguments_out_as_the_compiler_does():
     for source in [*sources("relative_bias", 64, 64, trained=(0,), sums_queries=False), tile_lists_source()]:
         declarations = Declarations(source.files)
-        structs = ["Blocks", "TileLists", "Listing"] if "lists" in source.name else ["Maps", "Arguments", "Masking"]
+        prefix = "Forward" if source.name == "forward.cu" else ""
+        structs = [f"{prefix}Maps", f"{prefix}Arguments", "Masking"]
+        structs = ["Blocks", "TileLists", "Listing"] if "lists" in source.name else structs
         facts = [f"sizeof({name}) == {declarations.members_of(name).size}" for name in structs]
         facts += [
             f"u64(&(({name}*)0)->{'.'.join(member.path)}) == {member.offset}"

@@ -105,7 +105,7 @@ class LatentConfig(NamedTuple):
 
     def shared_bytes(self, operands: Operands) -> int:
         rows = (self.tile_heads + self.stages * self.tile_keys) * ceil_div(operands.qk_width, 64)
-        return _with_the_rest(self, operands, rows + 40, 0)  # the buffers that it has no use for are not quite empty
+        return _with_the_rest(self, operands, rows + 80, 0)  # for the weights that the warpgroups share
 
 
 class BackwardConfig(NamedTuple):

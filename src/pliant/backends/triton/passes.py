@@ -14,9 +14,9 @@ from ..sinks import deltas, gradient_of_sinks
 from ..spec import Choose, Gradients, Inputs, Outputs, Spec, Tangents, Upstream
 from ..stored_keys import FIRST_WITH_FLOAT8
 from ..streaming import fits_one_tile
-from ..tensor_spec import TensorSpec, contiguous
+from ..tensor_spec import contiguous
 from .kernels.backward import Incoming, KeyGradients, RowTerms
-from .kernels.forward import Operands, Results
+from .kernels.forward import Operands, Results, Statistic
 from .kernels.merge import Merging, Partials, merge
 from .kernels.rows import SPAN, View
 from .kernels.tangents import RowResults
@@ -36,38 +36,36 @@ def has_float8(device: torch.device) -> bool:
 
 
 class _Results:
-    """Allocates `Results`. The lse stands in for absent sinks and for unwanted maxima."""
+    """Allocates the final `Results`. The output stands in for whatever is absent or unwanted."""
 
-    def __init__(self, out: TensorSpec, dtype: torch.dtype, wants_max: bool, splits: int = 1) -> None:
-        self.out, self.dtype, self.wants_max, self.splits = out, dtype, wants_max, splits
-        self.steps = view_steps(out, dtype.itemsize)
+    def __init__(self, spec: Spec) -> None:
+        self.out, self.dtype, self.wanted = spec.out, spec.dtype, (spec.keeps_lse, spec.settings.wants_max)
+        self.steps = view_steps(self.out, self.dtype.itemsize)
 
-    def __call__(self, like: Tensor, sinks: Tensor | None) -> Results:
-        out = View(like.new_empty_strided(self.out.shape, self.out.strides, dtype=self.dtype), *self.steps)
-        lse = like.new_empty(self.out.shape[:3], dtype=torch.float32)
-        max_scores = torch.empty_like(lse) if self.wants_max else lse
-        has_sinks = sinks is not None
-        return Results(
-            out, lse, max_scores, int(self.wants_max), sinks if has_sinks else lse, int(has_sinks), self.splits
+    def __call__(self, like: Tensor, sinks: Tensor | None) -> tuple[Results, Outputs]:
+        (shape, strides, _), (keeps_lse, wants_max) = self.out, self.wanted
+        out = like.new_empty_strided(shape, strides, dtype=self.dtype)
+        lse = like.new_empty(shape[:3], dtype=torch.float32) if keeps_lse else None
+        max_scores = like.new_empty(shape[:3], dtype=torch.float32) if wants_max else None
+        statistics = [Statistic(out, -1) if x is None else Statistic(x, 0) for x in (lse, max_scores)]
+        of_sinks = (out, 0) if sinks is None else (sinks, 1)
+        return Results(View(out, *self.steps), statistics[0], statistics[1], *of_sinks, 1), Outputs(
+            out, lse, max_scores
         )
-
-
-def _outputs(results: Results) -> Outputs:
-    return Outputs(results.out.data, results.lse, results.max_scores if results.wants_max else None)
 
 
 class Forward:
     def __init__(self, spec: Spec, choose: Choose) -> None:
-        self.results = _Results(spec.out, spec.dtype, spec.settings.wants_max)
+        self.results = _Results(spec)
         if fits_one_tile(spec):
             self.attend: Launch = StreamingLaunch(spec, choose, Role.STREAMING_FORWARD, [self.results.out])
         else:
             self.attend = Launch(spec, choose, Role.FORWARD, query_grid(spec), [self.results.out])
 
     def __call__(self, inputs: Inputs) -> Outputs:
-        results = self.results(inputs.query, inputs.sinks)
+        results, outputs = self.results(inputs.query, inputs.sinks)
         self.attend(inputs, results)
-        return _outputs(results)
+        return outputs
 
 
 class Decoding:
@@ -78,31 +76,32 @@ class Decoding:
     """
 
     def __init__(self, spec: Spec, choose: Choose) -> None:
-        out, wants_max, self.gpu = spec.out, spec.settings.wants_max, gpu_of(spec.device)
+        out, self.gpu = spec.out, gpu_of(spec.device)
         batch, heads, q_len, width = out.shape
         groups = batch * heads // spec.group, spec.group * q_len
         slices, rows = query_grid(spec) if spec.settings.is_indexed else groups
         tallest, residents = decoding_shape(spec, rows)
         room = residents * self.gpu.chip.multiprocessors
         self.splits = splits = max(1, room // (slices * ceil_div(rows, tallest)))
-        self.results = _Results(out, spec.dtype, wants_max)
+        self.results = _Results(spec)
         self.attend = Launch(spec, choose, Role.DECODE, (splits * slices, rows), [out], splits > 1)
         if splits > 1:
-            self.partials = _Results(contiguous(splits * batch, heads, q_len, width), torch.float32, True, splits)
+            self.steps = view_steps(contiguous(splits * batch, heads, q_len, width), 4)
+            self.ends = [splits * batch * heads * q_len * (width + n) for n in range(3)]  # of the three `Partials`
             self.sizes = splits, batch * heads * q_len, heads, q_len, width // SPAN.value
             self.merger, self.merging = _merger(self.gpu, spec.dtype, splits <= 8, spec.settings.softmax)
             self.merging_programs = batch * heads * q_len * ceil_div(width, self.merging.columns)
 
     def __call__(self, inputs: Inputs) -> Outputs:
-        results = self.results(inputs.query, inputs.sinks)
+        results, outputs = self.results(inputs.query, inputs.sinks)
         if self.splits == 1:
             self.attend(inputs, results)
         else:
-            found = self.partials(inputs.query, None)
-            self.attend(inputs, found)
-            partials = Partials(found.out.data, found.lse, found.max_scores, *self.sizes)
-            self.gpu.launch(self.merger, self.merging_programs, (partials, results, self.merging))
-        return _outputs(results)
+            found = inputs.query.new_empty(self.ends[2], dtype=torch.float32)
+            lse, max_scores = Statistic(found, self.ends[0]), Statistic(found, self.ends[1])
+            self.attend(inputs, Results(View(found, *self.steps), lse, max_scores, found, 0, self.splits))
+            self.gpu.launch(self.merger, self.merging_programs, (Partials(found, *self.sizes), results, self.merging))
+        return outputs
 
 
 @functools.cache
@@ -111,7 +110,7 @@ def _merger(gpu: Gpu, dtype: torch.dtype, has_few_splits: bool, softmax: bool) -
         Merging(*((8, 128) if has_few_splits else (64, 64)), gpu.launches_early, softmax),
         pointer_to(torch.float32),
     )
-    arguments = Partials(floats, floats, floats, 0, 0, 0, 0, 0), example_results(dtype), merging
+    arguments = Partials(floats, 0, 0, 0, 0, 0), example_results(dtype), merging
     return gpu.kernel(merge, arguments, Options(launch_pdl=merging.starts_early)), merging
 
 

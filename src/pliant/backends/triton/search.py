@@ -132,7 +132,9 @@ class Search(NamedTuple):
         policies += self.variation.pitch_in(work.role, config.inner), self._transposes(config)
         policies += (varied_tilings.pairs_values(config, work, self.variation),)
         widths, variation = (work.qk_width, work.v_width), vars(self.variation)
-        static = Constants(*mods[:3], *widths, *masking, kind.wide, self._precision(), *sides, *policies, **variation)
+        static = Constants(
+            *mods[:3], *widths, *masking, kind.wide, self._precision(config), *sides, *policies, **variation
+        )
         arguments = *self._example_operands(), self._example_call(), static
         options = Options(config.warps, self._stages(config), mods.may_fuse, static.starts_early)
         return self.gpu.kernel(self._function(), arguments, options), static
@@ -210,19 +212,22 @@ class Search(NamedTuple):
             self.program, kind.trained, kind.scale_is_positive, direct_gather, coarse_tanh, axis, *varied
         )
 
-    def _precision(self) -> str:
+    def _precision(self, config: Tiling) -> str:
         """Returns the precision of float32 products.
 
-        Three TF32 products are as accurate as one in float32, and several times as fast.
+        Three TF32 products are as accurate as one in float32, and several times as fast. So are six in bfloat16, which
+        `wgmma` can read transposed.
         """
         if self.kind.dtype != torch.float32 or not self.gpu.has_ptx:
             return "ieee"
-        return "tf32" if self.kind.allows_tf32 else "tf32x3"
+        has_wgmma = self.gpu.chip.target.arch == 90 and config.outer >= 64 and max(self.kind.work.columns) <= 64
+        return "tf32" if self.kind.allows_tf32 else "bf16x6" if has_wgmma else "tf32x3"
 
 
 def example_results(dtype: torch.dtype) -> forward.Results:
     floats = pointer_to(torch.float32)
-    return forward.Results(View(pointer_to(dtype), 0, 0, 0), floats, floats, 0, floats, 0, 0)
+    statistic = forward.Statistic(floats, 0)
+    return forward.Results(View(pointer_to(dtype), 0, 0, 0), statistic, statistic, floats, 0, 0)
 
 
 def search_for(

@@ -87,6 +87,11 @@ _FIRST_ON_HOPPER = {
     (Role.KEY_GRADIENTS, 128): Tiling(128, 64, 8, 3),
     (Role.KEY_GRADIENTS, 256): Tiling(128, 32, 8, 3, twice=True),
 }
+_FIRST_IN_FLOAT32 = {  # likewise
+    (Role.FORWARD, 64): Tiling(128, 64, 8, 2),
+    (Role.QUERY_GRADIENTS, 64): Tiling(64, 64, 4, 2),
+    (Role.KEY_GRADIENTS, 64): Tiling(64, 32, 4, 2),
+}
 # These won a sweep with Ampere's instructions, on an H200. They leave registers only for light mods.
 _FIRST_ON_AMPERE = {
     (Role.FORWARD, 128): Tiling(128, 32, 4, 3),
@@ -95,13 +100,16 @@ _FIRST_ON_AMPERE = {
     (Role.KEY_GRADIENTS, 64): Tiling(128, 32, 4, 3),
     (Role.KEY_GRADIENTS, 128): Tiling(64, 64, 4, 2),
 }
-LIGHT_MODS = 4  # operations on each score
+LIGHT_MODS = 12  # operations on each score, of which a causal mask has 6
 
 
 def _measured_first(work: Work, chip: Chip, heft: int) -> Tiling | None:
-    is_ampere = chip.target.backend == "cuda" and 80 <= chip.target.arch < 90 and heft <= LIGHT_MODS
-    firsts = _FIRST_ON_HOPPER if chip.target.arch == 90 else _FIRST_ON_AMPERE if is_ampere else {}
-    return firsts.get((work.role, max(64, 1 << (max(work.columns) - 1).bit_length()))) if work.itemsize == 2 else None
+    firsts = {}
+    if chip.target.arch == 90:
+        firsts = _FIRST_ON_HOPPER if work.itemsize == 2 else _FIRST_IN_FLOAT32
+    elif chip.target.backend == "cuda" and 80 <= chip.target.arch < 90 and heft <= LIGHT_MODS and work.itemsize == 2:
+        firsts = _FIRST_ON_AMPERE
+    return firsts.get((work.role, max(64, 1 << (max(work.columns) - 1).bit_length())))
 
 
 def ranked(work: Work, chip: Chip, heft: int, trains_captures: bool = False) -> list[Tiling]:
@@ -115,7 +123,8 @@ def ranked(work: Work, chip: Chip, heft: int, trains_captures: bool = False) -> 
         wasted_compile = _may_overflow(tiling, work, chip, trains_captures), _scalar_demerits(tiling, work, chip)
         return *wasted_compile, unrolled, straddles_needlessly, tiling != first, spilling * _cost(tiling, work, chip)
 
-    return sorted(_candidates(work, chip), key=demerits)
+    measured = [first] if first and first.outer <= work.tallest else []
+    return sorted(dict.fromkeys([*_candidates(work, chip), *measured]), key=demerits)
 
 
 def for_streaming(work: Work, chip: Chip) -> list[Tiling]:

@@ -12,8 +12,8 @@ _NO_VALUES = 16  # the narrowest width that a tile can have
 _WGMMA_ROWS = 64
 _TILE_REGISTERS = 192  # of a thread, which leaves some for addresses and mods
 _WIDE = 512  # columns, from which a backward pass would spill with `_WGMMA_ROWS` of them gathered
-_HEAVY_MODS = 64  # operations on each score
-_WEIGHING = Tiling(128, 128, 4, 2)
+_NO_MODS, _HEAVY_MODS = 4, 64  # operations on each score
+_WEIGHING = Tiling(128, 64, 4, 3)
 _SMALLEST = Tiling(16, 16, 4, 1)
 
 
@@ -43,12 +43,10 @@ def multiplying_shape(sharers: int, width: int, itemsize: int, chip: Chip) -> tu
     """Returns the tiling of `multiply_factor`, and the columns that a program takes."""
     has_room = chip.target.backend == "cuda" and chip.target.arch >= 80 and itemsize == 2
     heads, columns = (max(16, 1 << (size - 1).bit_length()) for size in (sharers, width))
-    tiling = (
-        Tiling(min(heads, LONGEST_SIDE), 64, 8 if heads >= LONGEST_SIDE else 4, 2)
-        if has_room
-        else Tiling(min(heads, 32), 32, 4, 1)
-    )
-    return tiling, min(columns, 128 if _has_wgmma(itemsize, chip) else 64)
+    if not has_room:
+        return Tiling(min(heads, 32), 32, 4, 1), min(columns, 64)
+    stages, widest = (3, 128) if _has_wgmma(itemsize, chip) else (2, 64)
+    return Tiling(min(heads, LONGEST_SIDE), 64, 8 if heads >= LONGEST_SIDE else 4, stages), min(columns, widest)
 
 
 def transposes(tiling: Tiling, work: Work, variation: Variation, chip: Chip) -> bool:
@@ -96,7 +94,7 @@ def _serving(work: Work, variation: Variation, heft: int) -> list[Tiling]:
     if work.tallest == LONGEST_SIDE and width <= 64:
         return [Tiling(128, 64, 4, 3)]
     if work.tallest == LONGEST_SIDE:  # 128 keys leave no register for a mod
-        return [Tiling(128, 128 if heft <= LIGHT_MODS and not variation.float8 else 64, 8, 3)]
+        return [Tiling(128, 128 if heft <= _NO_MODS and not variation.float8 else 64, 8, 3)]
     if work.tallest == _WGMMA_ROWS and width >= _WIDE and variation.value_is_key:  # two warpgroups share the sums
         return [Tiling(64, 64, 8, 2), Tiling(64, 32, 8, 4)]
     if work.tallest < _WGMMA_ROWS and width <= 128 and variation.float8:  # as many bytes as in a usual tile

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ....runtime.triton_launcher import Int32, Pointer
+from ....runtime.triton_launcher import Int32, Int64, Pointer
 from . import float8, pages, rows
 from .dropout import pattern_of, regained, thinned
 from .gathered import entries_of, split_of
@@ -25,6 +25,13 @@ class Operands(NamedTuple):
     value: View
 
 
+class Statistic(NamedTuple):
+    """A float32 for each row. Several can lie in one allocation, which spares the host time."""
+
+    data: Pointer
+    start: Int64  # negative if nobody wants it
+
+
 class Results(NamedTuple):
     """In decoding, the batch dimension counts splits, then batch entries. The statistics are contiguous.
 
@@ -33,9 +40,8 @@ class Results(NamedTuple):
     """
 
     out: View
-    lse: Pointer
-    max_scores: Pointer
-    wants_max: Int32
+    lse: Statistic
+    max_scores: Statistic
     sinks: Pointer
     has_sinks: Int32
     splits: Int32
@@ -156,6 +162,12 @@ def finish(results: Results, call: Call, own: Queries, state: tl.tuple, split: t
 
 
 @triton.jit
+def _keep(statistic: Statistic, row: tl.tensor, values: tl.tensor, exists: tl.tensor) -> None:
+    if statistic.start >= 0:
+        tl.store(statistic.data + statistic.start + row, values, exists)
+
+
+@triton.jit
 def conclude(
     results: Results, row: tl.tensor, h: tl.tensor, exists: tl.tensor, peak: tl.tensor, total: tl.tensor
 ) -> tl.tensor:
@@ -163,12 +175,11 @@ def conclude(
 
     `total` is the sum of `exp(score - peak)`. It carries a NaN, which a maximum drops.
     """
-    if results.wants_max != 0:
-        tl.store(results.max_scores + row, tl.where(total == total, peak, total), exists)
+    _keep(results.max_scores, row, tl.where(total == total, peak, total), exists)
     sink = tl.load(results.sinks + h, results.has_sinks != 0, other=float("-inf"))
     _, shift, shrink = raised(peak, sink)
     total = total * shrink + tl.exp(sink - shift)
-    tl.store(results.lse + row, tl.where(results.splits > 1, 0.0, shift) + tl.log(total), exists)
+    _keep(results.lse, row, tl.where(results.splits > 1, 0.0, shift) + tl.log(total), exists)
     return shrink / total
 
 

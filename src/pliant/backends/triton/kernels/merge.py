@@ -6,7 +6,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ....runtime.triton_launcher import AlignedPointer, Constant, Int32, Pointer
+from ....runtime.triton_launcher import AlignedPointer, Constant, Int32
 from .forward import Results, conclude, raised
 from .rows import SPAN, rows_at
 
@@ -22,14 +22,12 @@ class Merging(Constant):
 
 
 class Partials(NamedTuple):
-    """Contiguous float32: `out` is `[splits, B, H, Lq, width]`, and the statistics lack the last dimension.
+    """Contiguous float32: the outputs `[splits, B, H, Lq, width]`, and then each row's lse, and then its maximum.
 
-    Each `lse` is relative to its split's `max_scores`.
+    An lse is relative to that maximum.
     """
 
     out: AlignedPointer
-    lse: Pointer
-    max_scores: Pointer
     splits: Int32
     rows: Int32  # in one split
     heads: Int32
@@ -45,12 +43,14 @@ def merge(partials: Partials, results: Results, tile: tl.constexpr) -> None:
     row = tl.program_id(0) % partials.rows
     columns = tl.program_id(0) // partials.rows * tile.columns + tl.arange(0, tile.columns)
     width = partials.spans * SPAN
+    all_rows = partials.splits * partials.rows
+    statistics = partials.out + all_rows * width
     peak, total, weighted = float("-inf"), 0.0, tl.zeros(columns.shape, tl.float32)
     for first in range(0, partials.splits, tile.splits):
         split = first + tl.arange(0, tile.splits)
         at, exists = split * partials.rows + row, split < partials.splits
-        lse = tl.load(partials.lse + at, exists, other=float("-inf"))
-        peaks = tl.load(partials.max_scores + at, exists, other=float("-inf"))
+        lse = tl.load(statistics + at, exists, other=float("-inf"))
+        peaks = tl.load(statistics + all_rows + at, exists, other=float("-inf"))
         in_tile = exists[:, None] & (columns < width)[None, :]
         out = tl.load(partials.out + at[:, None] * width + columns[None, :], in_tile, other=0.0)
 

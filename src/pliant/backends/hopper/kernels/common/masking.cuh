@@ -43,13 +43,18 @@ DEVICE void read_blocks(const Fragment& fragment, int row, u32& full, u32& parti
   }
 }
 
+// Returns a thread's bits, where lane i has decided the column of rank i % 16 for quad lanes i / 16 and 2 + i / 16.
+DEVICE Bits by_vote(bool for_first_pair, bool for_second_pair) {
+  const u32 first = __ballot_sync(WHOLE_WARP, for_first_pair), second = __ballot_sync(WHOLE_WARP, for_second_pair);
+  const u32 own = (lane() & 2 ? second : first) >> lane() % 2 * 16 & 0xffff;
+  return {own, own};
+}
+
+// A warp's rows are of one token, so its lanes look up two of a tile's 64 keys each.
 DEVICE Visibility ask_index_mask(const Captures& captures, const Fragment& fragment) {
-  Bits listed{}, broken{};
-  UNROLL for (int i = 0; i < SCORES; ++i) {
-    const int key = fragment.key_at(column_of(i));
-    if (key >= 0) listed.set(i);
-    if (key == PAST_THE_KEYS) broken.set(i);
-  }
+  const int column = column_of(element_at(0, lane() % 16)) + lane() / 16 * 2 - lane() % 4 * 2;
+  const int first = fragment.key_at(column), second = fragment.key_at(column + 4);
+  const Bits listed = by_vote(first >= 0, second >= 0), broken = by_vote(first == PAST_THE_KEYS, second == PAST_THE_KEYS);
   const Visibility asked = ask_mask_mod<false>(captures, fragment);
   return {listed & asked.visible, (listed & asked.poisoned) | broken};
 }

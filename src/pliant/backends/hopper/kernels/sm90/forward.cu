@@ -4,103 +4,37 @@
 // several BLOCKS share a multiprocessor.
 //
 // If the call IS_LATENT, the values are the keys' first columns, and are too wide for one warpgroup's registers. A tile
-// then has 64 heads of one token. Both warpgroups compute its scores, and each sums V_WIDTH columns of the values.
+// then has 64 heads of one token. One warpgroup finds its weights, and each of two sums V_WIDTH columns of the values.
 #include "config.h"  // generated: sizes and policies
-#include "dropout.cuh"
-#include "no_softmax.cuh"
-#include "roles.cuh"
-#include "staged.cuh"
-#ifdef EIGHT_BITS
-#include "eight_bits.cuh"
-#else
-#include "sixteen_bits.cuh"
-#endif
+#include "forward_loader.cuh"
+#include "forward_results.cuh"
 
-constexpr int QK_COLUMNS = QK_WIDTH / PER_COLUMN, WEIGHT_WORDS = SCORES / 2 / PER_COLUMN;
-
-struct Arguments {
-  Schedule schedule;
-  Order order;
-  float* lse;  // or null
-  float* max_scores;
-  const float* sinks;  // or null
-  Dropout dropout;
-  Scales scales;
-  Gather gather;
-  Rows out;  // for rows that are stored without the TMA
-  int heads, heads_per_kv_head, kv_batch_step;
-  float scale;
-  u32 zero;
-};
-
-struct Maps { TensorMap query, key, value, out; };
-
-struct Shared {
-  Tile<ROWS, QK_COLUMNS> query[QUERY_STAGES];
-  Tile<TILE_KEYS, QK_COLUMNS> key[STAGES];
-  ValueTiles value;
-  Tile<16, 64> staging[IS_LATENT ? 1 : WARPS];
-  Staged staged;
-  Step steps[STAGES], following[HAS_BIAS_TILE ? STAGES : 1];
-  StepQueue queue;
-  Channel<QUERY_STAGES> queries;
-  Channel<STAGES> keys;  // message n is tile n's step and keys
-  ValueChannels values;  // message n is tile n - 1's values, since that is when they are needed
-  StagedScales scales;
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-DEVICE void send_queries(Shared& shared, const Maps& maps, const Arguments& args, u32 count, Row first) {
-  shared.queries.send(count, shared.query->BYTES + shared.scales.QUERY_BYTES, [&](u32 stage, Barrier& done) {
-    load_tile<TILE_HEADS>(shared.query[stage], maps.query, args.order, first, done);
-    shared.scales.load_for_queries(stage, args.scales, first, done);
-  });
+DEVICE Step receive_step(Shared& shared, u32 n) {
+  shared.keys.receive(n);
+  if (GATHERS) fence_async();
+  return shared.steps[n % STAGES];
 }
 
-DEVICE void run_loader(Shared& shared, const Maps& maps, const Arguments& args, const Blocks& blocks) {
-  Row keys, previous_keys;
-  RowOffsets offsets, previous_offsets;
-  Step following = HAS_BIAS_TILE ? shared.queue.pop(0) : Step{};
-  NO_UNROLL for (u32 n = 0, count = 0;; ++n, previous_keys = keys, previous_offsets = offsets) {
-    const Step step = HAS_BIAS_TILE ? following : shared.queue.pop(n);
-    if (HAS_BIAS_TILE && !step.is(Step::DONE)) following = shared.queue.pop(n + 1);
-    const Row queries{step.b, step.h, step.q};
-    if (step.is(Step::FIRST)) {
-      keys = {step.b * args.kv_batch_step, int(u32(step.h) / args.heads_per_kv_head)};
-      if (!GATHERS || (first_gathered_row() == 0 && is_leader())) send_queries(shared, maps, args, count, queries);
-      ++count;
-    }
-    keys.position = step.kv();
-    if (GATHERS) offsets = args.gather.locate(blocks, queries, keys);
-    else if (IS_LATENT) prefetch_tile<TILE_KEYS, QK_COLUMNS>(maps.key, args.order, keys);  // its stage frees up late
-    const int key_bytes = step.is(Step::DONE) ? 0 : shared.key->BYTES + shared.scales.KEY_BYTES;
-    shared.keys.send<GATHERS>(n, key_bytes, [&](u32 stage, Barrier& done) {
-      shared.steps[stage] = step;
-      if (HAS_BIAS_TILE) shared.following[stage] = following;
-      if (step.is(Step::DONE)) return;
-      if (GATHERS) gather_tile(shared.key[stage], args.gather.key, offsets.key);
-      else load_tile(shared.key[stage], maps.key, args.order, keys, done);
-      shared.scales.load_for_keys(stage, args.scales, keys, done);
-    });
-    if (!IS_LATENT) shared.values.loaded.send<GATHERS>(n, n ? shared.value.loaded->BYTES : 0, [&](u32 stage, Barrier& done) {
-      shared.values.note(stage, step.is(Step::DONE));
-      if (n && GATHERS) gather_tile(shared.value.loaded[stage], args.gather.value, previous_offsets.value);
-      else if (n) load_tile(shared.value.loaded[stage], maps.value, args.order, previous_keys, done);
-    });
-    if (step.is(Step::DONE)) break;
-  }
-  if (GATHERS) finish_copies();
+DEVICE void shrink_sums(WeightedSums& sums, const float (&shrink)[2]) {
+  UNROLL for (int i = 0; i < sizeof(sums.out) / sizeof(float); ++i) sums.out[i] *= shrink[half_of(i)];
+}
+
+// Adds a warpgroup's half of tile n's latent values to its sums, with no overlap: shared memory has room for just two
+// tiles, and were one kept through the next one's scores, none could be loading.
+DEVICE void sum_latent_values(Shared& shared, u32 n, int group, WeightedSums& sums, bool is_stale) {
+  sums.start(Operand(shared.key[n % STAGES], 0, V_WIDTH / 64 * group), is_stale);
+  sums.await({});
+  shared.keys.release(n);
 }
 
 class Consumer {
   Shared& shared;
-  const Maps& maps;
-  const Arguments& args;
+  const ForwardArguments& args;
   const Masking& masking;
   const int warp;
-  const PingPong<> ping_pong;
+  const PingPong<SCORING_GROUPS> ping_pong;
   u32 n = 0, count = ~0u;  // of tiles and of items
-  Step item;               // the first step of the item that `sums` belong to
+  ResultWriter results;    // of the item that `sums` belong to
   bool out_is_stale = true;
   ResidentBias resident_bias;
   Normaliser softmax;
@@ -108,12 +42,13 @@ class Consumer {
   WeightedSums sums;
 
  public:
-  DEVICE Consumer(Shared& shared, const Maps& maps, const Arguments& args, const Masking& masking, int warp)
-      : shared(shared), maps(maps), args(args), masking(masking), warp(warp), ping_pong(warp / 4) {}
+  DEVICE explicit Consumer(const ResultWriter& results)
+      : shared(results.shared), args(results.args), masking(results.masking), warp(results.warp), ping_pong(warp / 4),
+        results(results) {}
 
   DEVICE void run() {
-    if (HAS_BIAS_TILE) start_bias_tile(receive_step());
-    for (Step step = receive_step(); !step.is(Step::DONE); ++n, step = receive_step()) take(step);
+    if (HAS_BIAS_TILE) start_bias_tile(receive_step(shared, n));
+    for (Step step = receive_step(shared, n); !step.is(Step::DONE); step = receive_step(shared, ++n)) take(step);
     if (IS_LATENT) return;
     start_values();
     finish_values(softmax);
@@ -152,19 +87,18 @@ class Consumer {
     if (OVERLAPS_VALUES) retire_values(step, finished);
     // ptxas would merge a plain copy into registers that a product is still reading, and then serialise all products.
     UNROLL for (int i = 0; i < WEIGHT_WORDS; ++i) sums.weights[i] = new_weights[i] ^ (OVERLAPS_VALUES ? args.zero : 0);
-    if (moved && !out_is_stale) {
-      UNROLL for (int i = 0; i < sizeof(sums.out) / sizeof(float); ++i) sums.out[i] *= shrink[half_of(i)];
-    }
-    if (IS_LATENT) sum_keys(step);
+    const bool shrinks = moved && !out_is_stale;
+    if (IS_LATENT) finish_latent_tile(step, {{shrinks ? shrink[0] : 1, shrinks ? shrink[1] : 1}}, shrinks);
+    else if (shrinks) shrink_sums(sums, shrink);
   }
 
-  // Shared memory has room for just two tiles of keys. Were one kept through the next one's scores, none could load.
-  DEVICE void sum_keys(Step step) {
-    if (out_is_stale) item = step;
-    if constexpr (IS_LATENT) sums.start(Operand(shared.key[n % STAGES], 0, V_WIDTH / 64 * ping_pong.group), out_is_stale);
-    sums.await(softmax);
-    shared.keys.release(n);
-    if (step.is(Step::LAST)) write_rows(sums.completed(softmax));
+  DEVICE void finish_latent_tile(Step step, RowFactors rows, bool shrinks) {
+    if (step.is(Step::FIRST)) results.item = step;
+    if (step.is(Step::LAST)) results.conclude(softmax, rows.inverse);
+    shared.handover.send(n, sums.weights, rows);
+    if (shrinks) shrink_sums(sums, rows.shrink);
+    sum_latent_values(shared, n, 0, sums, out_is_stale);
+    if (step.is(Step::LAST)) results.write_output(sums, rows.inverse);
   }
 
   // Awaits the previous tile's values. If `step` opens a new item, that completes the old one, whose softmax is given.
@@ -173,7 +107,7 @@ class Consumer {
     out_is_stale = step.is(Step::FIRST);
     if (!out_is_stale) return;
     if (n) write_rows(sums.completed(rows)), sums.clear();
-    item = step;
+    results.item = step;
   }
 
   // A bias tile takes longer to arrive than the scores take, so it starts as soon as the last one has been read.
@@ -181,14 +115,8 @@ class Consumer {
     if (!resident_bias.claim(step)) shared.staged.start_bias_tile(masking, step, warp);
   }
 
-  DEVICE Step receive_step() {
-    shared.keys.receive(n);
-    if (GATHERS) fence_async();
-    return shared.steps[n % STAGES];
-  }
-
   DEVICE void start_scores() {
-    start_dot_rows<QK_COLUMNS>(scores, Operand(shared.query[count % QUERY_STAGES], IS_LATENT ? 0 : 64 * ping_pong.group),
+    start_dot_rows<QK_COLUMNS>(scores, Operand(shared.query[count % QUERY_STAGES], 64 * ping_pong.group),
                                Operand(shared.key[n % STAGES]));
   }
 
@@ -227,73 +155,37 @@ class Consumer {
       scores[i] = logit(masking.captures, AT(fragment.at<CLAMPED>(i)), scores[i], args.scale, staged.at(i).values);
   }
 
-  template <class Rows> DEVICE void write_rows(const Rows& rows) {
+  template <class Totals> DEVICE void write_rows(const Totals& rows) {
     float inverse[2];
-    UNROLL for (int half = 0; half < 2; ++half)
-      inverse[half] = __fdividef(DROPS ? args.dropout.gain : 1, write_statistics(rows, half));
-    u32 pairs[V_WIDTH / 4];
-    UNROLL for (int i = 0; i < V_WIDTH / 4; ++i)
-      pairs[i] = pack(sums.out[2 * i] * inverse[i % 2], sums.out[2 * i + 1] * inverse[i % 2]);
-    // A row that saw nothing is zero, even beside values that are not finite.
-    if (__any_sync(WHOLE_WARP, fmaxf(inverse[0], inverse[1]) == infinity())) {
-      UNROLL for (int i = 0; i < V_WIDTH / 4; ++i) pairs[i] = inverse[i % 2] == infinity() ? 0 : pairs[i];
-    }
-    if (IS_LATENT) store_unstaged(pairs);
-    else store_rows(Box(maps.out, args.order, query_at(0)), shared.staging[warp], pairs);
-  }
-
-  DEVICE void store_unstaged(const u32 (&pairs)[V_WIDTH / 4]) {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const auto [b, h, q] = query_at(lane() / 4 + 8 * half);
-      u32* own = reinterpret_cast<u32*>(args.out.at(b, h, q) + V_WIDTH / 8 * ping_pong.group) + lane() % 4;
-      UNROLL for (int octet = 0; octet < V_WIDTH / 8; ++octet) own[4 * octet] = pairs[2 * octet + half];
-    }
-  }
-
-  // `row` counts through the warp's 16.
-  DEVICE Row query_at(int row) const {
-    return {item.b, item.h + head_of(warp) + heads_in(row), item.q + first_row_of(warp) + positions_in(row)};
-  }
-
-  DEVICE bool is_broken(int q) const {
-    const Blocks& blocks = masking.blocks;
-    return MASKED && item.is(Step::BROKEN) && blocks.is_broken(blocks.slice(item.b, item.h), q / blocks.q_size);
-  }
-
-  DEVICE float write_statistics(const NoSoftmax&, int half) {
-    const int q = query_at(lane() / 4 + 8 * half).position;
-    return q < masking.blocks.q_len && is_broken(q) ? not_a_number() : item.kind() != SKIPPED;
-  }
-
-  // Returns what the row's weighted sum is to be divided by.
-  DEVICE float write_statistics(const Softmax& rows, int half) {
-    const auto [b, h, q] = query_at(lane() / 4 + 8 * half);
-    const int token = args.order.token_at(q);
-    float total = row_sum(rows.total[half]);
-    const float excess = DROPS || TRACKS_MAX ? 0 : row_sum(rows.excess(half));
-    if (!args.order.is_query(token)) return total;
-    if (is_broken(q)) total = not_a_number();
-    const float factor = exponent_factor(masking.captures, args.scale);
-    const float largest = total > 0 ? rows.score(half, factor) : total == 0 ? -infinity() : total;
-    float lse = rows.lse(half, factor, total);
-    if (args.sinks) rows.add_sink(half, factor, __ldg(args.sinks + h), total, lse);
-    if (lane() % 4 == 0) {
-      const i64 at = (i64(b) * args.heads + h) * args.order.q_len + token;
-      if (args.lse) args.lse[at] = lse;
-      if (TRACKS_MAX) args.max_scores[at] = largest;
-    }
-    return total + excess;
+    results.conclude(rows, inverse);
+    results.write_output(sums, inverse);
   }
 };
 
+// The second warpgroup of latent attention.
+DEVICE void sum_second_half(Shared& shared, ResultWriter results) {
+  WeightedSums sums;
+  NO_UNROLL for (u32 n = 0;; ++n) {
+    const Step step = results.item = receive_step(shared, n);
+    if (step.is(Step::DONE)) return;
+    const RowFactors rows = shared.handover.receive(n, sums.weights);
+    if (__any_sync(WHOLE_WARP, rows.shrink[0] != 1 || rows.shrink[1] != 1)) shrink_sums(sums, rows.shrink);
+    sum_latent_values(shared, n, 1, sums, step.is(Step::FIRST));
+    if (step.is(Step::LAST)) results.write_output(sums, rows.inverse);
+  }
+}
+
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void forward(
-    const __grid_constant__ Maps maps, const __grid_constant__ Arguments args,
+    const __grid_constant__ ForwardMaps maps, const __grid_constant__ ForwardArguments args,
     const __grid_constant__ Masking masking) {
   Shared& shared = dynamic_shared<Shared>();
-  if (threadIdx.x == 0)
-    shared.queue.channel.init(LOADERS), shared.queries.init(WARPS), shared.keys.init(WARPS, LOADERS), shared.values.init();
+  if (threadIdx.x == 0) shared.init_channels();
   shared.value.init();
-  take_roles(shared.queue, args.schedule, masking, [&] { run_loader(shared, maps, args, masking.blocks); },
-             [&](int warp) { Consumer(shared, maps, args, masking, warp).run(); },
+  const auto consume = [&](int warp) {
+    const ResultWriter results{shared, maps, args, masking, warp};
+    if (IS_LATENT && warp >= 4) sum_second_half(shared, results);
+    else Consumer(results).run();
+  };
+  take_roles(shared.queue, args.schedule, masking, [&] { Loader(shared, maps, args).run(masking.blocks); }, consume,
              [&](int warp) { prepare_values(shared.value, shared.values, warp); });
 }

@@ -23,8 +23,8 @@ struct Pages {
   // Turns a batch entry and a position into a page and a slot. The slot is negative if it holds no token.
   DEVICE Row slot_of(int b, int h, u32 position) const {
     constexpr u32 SIZE = PAGE_SIZE ? PAGE_SIZE : 1;
-    const u32 page = position / SIZE < table_width ? __ldg(table + i64(b) * table_width + position / SIZE) : count;
-    const bool is_token = (int(position) < __ldg(lengths + b)) & (page < count);
+    const u32 entry = position / SIZE, page = __ldg(table + i64(b) * table_width + min(entry, table_width - 1));
+    const bool is_token = (entry < table_width) & (int(position) < __ldg(lengths + b)) & (page < count);
     return {int(page), h, is_token ? int(position % SIZE) : NO_KEY};
   }
 };

@@ -25,7 +25,7 @@ struct StagedScales {
 DEVICE void restore_scores(Normaliser&, float (&)[SCORES], TileScales) {}
 
 struct ValueTiles {
-  Tile<IS_LATENT ? 1 : TILE_KEYS, V_WIDTH> loaded[STAGES];
+  Tile<IS_LATENT ? 1 : TILE_KEYS, V_WIDTH> loaded[IS_LATENT ? 1 : STAGES];  // latent values have no tile
 
   DEVICE void init() {}
   DEVICE const auto& ready(u32 stage) const { return loaded[stage]; }
