@@ -28,24 +28,30 @@ def prepare(name: str, contestants: list[str], dtype: torch.dtype) -> tuple[dict
     inputs, mods = workload.inputs("cuda", dtype), workload.mods("cuda")
     grad_out = inputs[0].new_empty((*inputs[0].shape[:3], workload.value_shape[3])).normal_()
     for contestant in contestants:
-        try:
-            attend = CONTESTANTS[contestant](workload, mods)
-            if attend is None:
-                continue
-            passes, results = _passes(attend, inputs, [*inputs, *mods.trained], grad_out)
-            first_results = first_results or results
-            for got, expected in zip(results, first_results, strict=True):
-                difference = (got.float() - expected.float()).norm() / expected.float().norm()
-                if not difference < AGREEMENT:
-                    raise ValueError(f"differs from {contestants[0]} by {difference:.1e}")
-            calls |= {(contestant, direction): call for direction, call in passes.items()}
-        except Exception as error:  # a peer that cannot run a workload is a result too
-            failures[contestant] = traceback.format_exception_only(error)[0].strip()[:160]
+        for grad_mode in torch.enable_grad, torch.no_grad:  # a peer that cannot train may still have a forward pass
+            try:
+                attend = CONTESTANTS[contestant](workload, mods)
+                if attend is not None:
+                    timed = attend if grad_mode is torch.enable_grad else grad_mode()(attend)
+                    passes, results = _passes(timed, inputs, [*inputs, *mods.trained], grad_out)
+                    first_results = first_results or results
+                    _check_agreement(results, first_results, contestants[0])
+                    calls |= {(contestant, direction): call for direction, call in passes.items()}
+                break
+            except Exception as error:  # a peer that cannot run a workload is a result too
+                failures.setdefault(contestant, traceback.format_exception_only(error)[0].strip()[:160])
         torch.cuda.empty_cache()  # the workloads share the card
     kv_len = workload.key_shape[2]
     pairs = grad_out.shape[:3].numel() * kv_len * mods.visible_share(workload.q_len, kv_len, "cuda")
     flops = 2 * (workload.width + workload.value_shape[3]) * pairs
     return calls, {"failures": failures, "flops": flops}
+
+
+def _check_agreement(results: list[torch.Tensor], expected: list[torch.Tensor], source: str) -> None:
+    for got, wanted in zip(results, expected[: len(results)], strict=True):
+        difference = (got.float() - wanted.float()).norm() / wanted.float().norm()
+        if not difference < AGREEMENT:
+            raise ValueError(f"differs from {source} by {difference:.1e}")
 
 
 def _passes(attend, inputs, leaves, grad_out) -> tuple[dict, list[torch.Tensor]]:

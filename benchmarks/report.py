@@ -40,7 +40,9 @@ def _line(name: str, row: dict, contestants: list[str], stands_in: bool) -> list
     def of(contestant, show):
         if contestant not in row.get("forward", {}):
             return "fails" if contestant in row["failures"] else ""
-        return _cells(row, lambda entries, direction: show(entries[contestant], direction))
+        return _cells(
+            row, lambda found, direction: show(found[contestant], direction) if contestant in found else "fails"
+        )
 
     return [
         name,

@@ -1,13 +1,15 @@
 """The Hopper kernel's paths for serving: tiles of several heads, latent attention, and gathered keys."""
 
+import contextlib
 import math
 
 import pytest
 import torch
 from conftest import NEEDS_HOPPER, Backend
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from oracle import assert_accurate, check, contestants
-from random_attention import cases
+from oracle import assert_accurate, check, contestants, tensors_of
+from random_attention import cases, inputs, masking, settings_of
 from test_random_attention import PLAIN, try_cases
 from test_serving import assert_matches
 from test_serving_packed import Batch, slanted
@@ -18,6 +20,7 @@ import pliant
 from pliant import masks
 from pliant.backends import packed_heads
 from pliant.backends.hopper import launch
+from pliant.errors import BackendError
 from pliant.serving import PagedCache, Step
 
 pytestmark = NEEDS_HOPPER
@@ -45,7 +48,7 @@ def any_tiles_are_many(monkeypatch):
 
 def check_inference(q, k, v, score_mod=None, mask_mod=None, **options):
     ours, dense = contestants(HOPPER, q, k, v, score_mod, mask_mod, **options)
-    tensors = [q, k, v, *([options["sinks"]] if "sinks" in options else [])]
+    tensors = tensors_of(q, k, v, options)
     ways = ours(*tensors), dense(*[x.double() for x in tensors]), dense(*tensors)
     for name, *results in zip(("out", "lse"), *ways, strict=True):
         assert_accurate(name, *results, q.dtype)
@@ -60,9 +63,9 @@ def by_head_and_distance(s, b, h, i, j):
 
 @pytest.mark.parametrize(("q_len", "width", "height"), [(16, 128, 16), (13, 128, 16), (32, 64, 32), (50, 256, 64)])
 def test_draft_tokens_of_a_group_share_a_tile(launches, q_len, width, height):
-    inputs = AUTO.inputs(35, 16, q_len, 300, width, kv_heads=2)
-    check_forward(AUTO, *inputs, by_head_and_distance, lambda b, h, i, j: j <= i + 280 - 9 * b)
-    assert launches == [(height, inputs[1].data_ptr())]
+    q, k, v = AUTO.inputs(35, 16, q_len, 300, width, kv_heads=2)
+    check_forward(AUTO, q, k, v, by_head_and_distance, lambda b, h, i, j: j <= i + 280 - 9 * b)
+    assert launches == [(height, k.data_ptr())]
 
 
 def test_few_tiles_and_blocks_that_lie_apart_are_left_to_triton(launches):
@@ -122,6 +125,30 @@ def test_each_token_picks_its_latent_keys(slices, block_size, count):
     check_inference(q, k[:1], v[:1], by_head_and_distance, **mask)
 
 
+def test_random_latent_calls():
+    fixed = {"widths": (576, 576), "q_len": st.integers(1, 9), "group": st.sampled_from([64, 128]), "scale": None}
+    fixed |= {"mask": st.sampled_from([None, "gathered", "indices"]), "score": st.sampled_from([None, "relative"])}
+    ran = []
+
+    @settings(max_examples=25, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+    @given(cases(HOPPER.dtypes[:1], 300, 2, **fixed, dropout_p=0.0, layouts=(None, None, None)))
+    def check_case(case):
+        torch.manual_seed(case.seed)
+        (q, k, _), mask = inputs(HOPPER, case), masking(case, "cuda")
+        with contextlib.suppress(BackendError):  # of a list for each head
+            check_inference(q, k, k[..., :512], **mask, **settings_of(HOPPER, case))
+            ran.append(case.mask)
+
+    check_case()
+    assert set(ran) == {None, "gathered", "indices"}
+
+
+def test_latent_attention_is_never_quantized():
+    q, k, v = latent(1, 64, 1024, 2048, (320, 256))
+    explained = pliant.explain(q, k, v, enable_gqa=True, kernel_options=HOPPER.options, quantize=True)
+    assert "latent attention" in explained.declined["quantize"]
+
+
 def test_unlisted_latent_keys_may_hold_anything_and_an_entry_past_them_is_nan():
     q, k, v = latent(1, 64, 3, 64)
     indices = drawn((1, 1, 3, 70), 30, q.device) * 2 + 1
@@ -152,6 +179,12 @@ def test_a_mix_is_read_from_its_pages_in_tiles_of_several_heads(any_tiles_are_ma
     for pools in batch.pools, batch.pools.transpose(2, 3).contiguous().transpose(2, 3):
         batch.check(batch.attend(pools, **mods), **mods)
         assert launches.pop() == (32, pools.data_ptr())
+
+
+def test_tiles_that_share_a_head_of_keys_follow_the_table(any_tiles_are_many, launches):
+    batch = Batch(AUTO, *MIX, tokens=170, shape=(24, 3, 64))
+    batch.check(batch.attend(score_mod=slanted), score_mod=slanted)
+    assert launches == [(32, batch.pools.data_ptr())]
 
 
 def test_long_chunks_follow_the_table(any_tiles_are_many, launches):

@@ -233,4 +233,4 @@ def test_hopper_keeps_the_ranking_that_was_tuned_on_a_card():
         for role, pair, itemsize, grain in itertools.product(tilings.Role, widths, (2, 4), (32, 128))
     ]
     lists = [[tuple(x) for x in candidates(work, CHIPS["sm_90"], heft)] for work in works for heft in (0, 80)]
-    assert hashlib.sha256(repr(lists).encode()).hexdigest()[:16] == "93fe9956c5291e21"
+    assert hashlib.sha256(repr(lists).encode()).hexdigest()[:16] == "44fd59891e3bbabc"

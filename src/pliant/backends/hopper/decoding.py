@@ -1,5 +1,7 @@
 """Chooses what suits serving: tiles of several heads, latent attention, and keys that the kernel gathers."""
 
+from typing import Any
+
 from ...compiler.ir.graph import Axis
 from ...sparsity.tile_map import ceil_div
 from .. import packed_heads
@@ -44,18 +46,19 @@ def entry_size(spec: Spec) -> int:
 
 def tile_heads(spec: Spec) -> int:
     """Returns how many heads share a tile in a forward pass of few queries, or 0."""
-    is_alike = is_latent(spec) or Axis.HEAD not in spec.program.visible.reads  # mask bits are found for a first head
+    # Mask bits are found for a tile's first head alone.
+    is_alike = is_latent(spec) or Axis.HEAD not in spec.program.visible.reads
     is_packed = is_alike and packed_heads.fills_tiles(spec.query.shape, spec.sharers)
     return packed_heads.heads_in_tile(*spec.query.shape[2:]) if is_packed else 0
 
 
-def forward_config(spec: Spec, usual: list[ForwardConfig]) -> ForwardConfig:
-    config, heads = next(x for x in usual if x.tile_queries == TILE_ROWS), tile_heads(spec) or 1
+def forward_config(spec: Spec, fitting: list[Any]) -> ForwardConfig:
+    config, heads = next(x for x in fitting if x.tile_queries == TILE_ROWS), tile_heads(spec) or 1
     return config._replace(tile_queries=TILE_ROWS // heads, tile_heads=heads)
 
 
 def fills_the_card(spec: Spec) -> bool:
-    """Whether a forward pass of one of these kinds has enough tiles, and wastes little of them."""
+    """Whether it is a paged, latent or short forward pass that has enough tiles, and wastes little of them."""
     if spec.upstream or spec.float8 or (spec.table_width and not can_gather(spec)):
         return False
     batch, heads, q_len, _ = spec.extents

@@ -42,7 +42,7 @@ def _budget(program: Program, tile_queries: int) -> _Budget | None:
 
 
 def uses_mask_bits(program: Program, config: Config) -> bool:
-    """A tile of few queries in many heads sees little but full tiles, and shares their visibility with few others."""
+    # A few queries meet hardly any partial tiles, and with their heads packed, few others share those.
     is_unsuited = isinstance(config, HeadsConfig) or (heads_of(config) > 1 and config.tile_queries < 64)
     return _budget(program, config.tile_queries) is not None and not is_unsuited
 

@@ -12,7 +12,7 @@ from ...sparsity.tile_map import ceil_div
 from .. import retiling
 from ..spec import Choose, Inputs, Spec
 from ..tensor_spec import ALIGNMENT, TensorSpec, contiguous
-from .config import QUANTIZED_VALUES
+from .config import MAX_WIDTH, QUANTIZED_VALUES
 from .fine_masks import tile_of
 from .forward import UNSCALED, forward_launch
 from .search import Loaded, forward_search, quantized_search
@@ -40,6 +40,8 @@ def why_never(spec: Spec) -> str | None:
         return "only a forward pass is quantized, and only on request"
     if spec.has_dropout or not spec.settings.softmax:
         return f"there is no 8-bit kernel for {'dropout' if spec.has_dropout else 'softmax=False'}"
+    if qk_width > MAX_WIDTH:
+        return "there is no 8-bit kernel for latent attention"
     if qk_width < _LEAST_WIDTH:
         return "at this head size the softmax sets the pace, and not the products"
     if v_width > QUANTIZED_VALUES and v_width != 2 * QUANTIZED_VALUES:

@@ -27,13 +27,16 @@ class Schedule(NamedTuple):
     heads_per_group: int
     splits: int = 1
     split_tiles: int = 1
+    sharing_groups: int = 1
 
 
 def query_schedule(spec: Spec, config: Config) -> Schedule:
     """Returns the schedule of a kernel whose items own queries."""
     (q_len, kv_len), widths, heads = spec.extents[2:], spec.query.shape[3] + spec.value.shape[3], heads_of(config)
     cached_heads = int(_KEYS_L2_SHARE * cuda.card(spec.device.index).l2_bytes) // (2 * kv_len * widths)
-    return schedule_for(spec, heads, ceil_div(q_len, config.tile_queries), max(cached_heads, 1) * spec.group // heads)
+    sharing = spec.group // heads
+    schedule = schedule_for(spec, heads, ceil_div(q_len, config.tile_queries), max(cached_heads, 1) * sharing)
+    return schedule._replace(sharing_groups=sharing)
 
 
 def schedule_for(spec: Spec, heads_per_group: int, outer_tiles: int, cached_groups: int) -> Schedule:

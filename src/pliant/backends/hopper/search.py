@@ -90,7 +90,7 @@ def forward_search(spec: Spec) -> Search:
         return _in_parts(_search(LATENT, spec, spec.settings.wants_max, sums_queries=True), 2)
     search = _search(FORWARD, spec, spec.settings.wants_max, sums_queries=True)
     if spec.table_width or decoding.tile_heads(spec):
-        return search._replace(preferred=decoding.forward_config(spec, search.usual()))
+        return search._replace(preferred=decoding.forward_config(spec, search.candidates()))
     fine = fine_masks.forward_config(spec, search.operands, search.usual()[0])
     return search._replace(preferred=fine or short_rows.forward_config(_hoisting(spec), search.operands))
 

@@ -220,8 +220,9 @@ class Search(NamedTuple):
         """
         if self.kind.dtype != torch.float32 or not self.gpu.has_ptx:
             return "ieee"
-        has_wgmma = self.gpu.chip.target.arch == 90 and config.outer >= 64 and max(self.kind.work.columns) <= 64
-        return "tf32" if self.kind.allows_tf32 else "bf16x6" if has_wgmma else "tf32x3"
+        if self.kind.allows_tf32:
+            return "tf32"
+        return "bf16x6" if tilings.suits_bfloat16_products(config, self.kind.work, self.gpu.chip) else "tf32x3"
 
 
 def example_results(dtype: torch.dtype) -> forward.Results:

@@ -87,20 +87,24 @@ _FIRST_ON_HOPPER = {
     (Role.KEY_GRADIENTS, 128): Tiling(128, 64, 8, 3),
     (Role.KEY_GRADIENTS, 256): Tiling(128, 32, 8, 3, twice=True),
 }
-_FIRST_IN_FLOAT32 = {  # likewise
+_FIRST_IN_FLOAT32 = {  # on Hopper, in products of bfloat16
     (Role.FORWARD, 64): Tiling(128, 64, 8, 2),
-    (Role.QUERY_GRADIENTS, 64): Tiling(64, 64, 4, 2),
-    (Role.KEY_GRADIENTS, 64): Tiling(64, 32, 4, 2),
+    (Role.FORWARD, 128): Tiling(128, 32, 8, 2),
+    (Role.QUERY_GRADIENTS, 64): Tiling(64, 64, 4, 1),
+    (Role.QUERY_GRADIENTS, 128): Tiling(64, 32, 4, 2),
+    (Role.KEY_GRADIENTS, 64): Tiling(64, 64, 4, 1),
+    (Role.KEY_GRADIENTS, 128): Tiling(64, 32, 4, 1, twice=True),
 }
-# These won a sweep with Ampere's instructions, on an H200. They leave registers only for light mods.
+# These won sweeps with Ampere's instructions, on Hopper cards. They leave registers only for light mods.
 _FIRST_ON_AMPERE = {
-    (Role.FORWARD, 128): Tiling(128, 32, 4, 3),
+    (Role.FORWARD, 128): Tiling(128, 32, 4, 2),
     (Role.QUERY_GRADIENTS, 64): Tiling(128, 64, 4, 3),
     (Role.QUERY_GRADIENTS, 128): Tiling(64, 64, 4, 2),
-    (Role.KEY_GRADIENTS, 64): Tiling(128, 32, 4, 3),
+    (Role.KEY_GRADIENTS, 64): Tiling(128, 32, 4, 2),
     (Role.KEY_GRADIENTS, 128): Tiling(64, 64, 4, 2),
 }
-LIGHT_MODS = 12  # operations on each score, of which a causal mask has 6
+_FIRST_ON_AMPERE_WITH_MODS = _FIRST_ON_AMPERE | {(Role.FORWARD, 128): Tiling(128, 128, 8, 2)}
+_CAUSAL_MASK, LIGHT_MODS = 6, 12  # operations on each score
 
 
 def _measured_first(work: Work, chip: Chip, heft: int) -> Tiling | None:
@@ -108,8 +112,13 @@ def _measured_first(work: Work, chip: Chip, heft: int) -> Tiling | None:
     if chip.target.arch == 90:
         firsts = _FIRST_ON_HOPPER if work.itemsize == 2 else _FIRST_IN_FLOAT32
     elif chip.target.backend == "cuda" and 80 <= chip.target.arch < 90 and heft <= LIGHT_MODS and work.itemsize == 2:
-        firsts = _FIRST_ON_AMPERE
+        firsts = _FIRST_ON_AMPERE if heft <= _CAUSAL_MASK else _FIRST_ON_AMPERE_WITH_MODS
     return firsts.get((work.role, max(64, 1 << (max(work.columns) - 1).bit_length())))
+
+
+def suits_bfloat16_products(tiling: Tiling, work: Work, chip: Chip) -> bool:
+    """Whether float32 is better split into bfloat16 than into TF32. In most other tilings it is slower."""
+    return chip.target.arch == 90 and tiling == _measured_first(work, chip, 0)
 
 
 def ranked(work: Work, chip: Chip, heft: int, trains_captures: bool = False) -> list[Tiling]:

@@ -5,8 +5,8 @@
 #include "entries.cuh"
 #include "schedule.cuh"
 
-// The warpgroups take 64 rows of a tile each. If it has too few, they halve its columns backward, and the first takes all
-// of its scores forward. A tile of several heads has the queries of one after those of the other.
+// The warpgroups take 64 rows of a tile each. If it has too few, a backward pass halves its columns, and a forward pass
+// leaves its scores to the first. A tile of several heads has the queries of one after those of the other.
 constexpr int ROWS = KEYS_ARE_ROWS ? TILE_KEYS : TILE_HEADS * TILE_QUERIES, GROUPS = WARPS / 4;
 constexpr bool GROUPS_SHARE_ROWS = ROWS < 16 * WARPS, HALVES_COLUMNS = GROUPS_SHARE_ROWS && KEYS_ARE_ROWS;
 constexpr bool HEADS_ARE_ROWS = TILE_QUERIES == 1;

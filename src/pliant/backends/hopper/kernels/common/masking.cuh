@@ -54,7 +54,8 @@ DEVICE Bits by_vote(bool for_first_pair, bool for_second_pair) {
 DEVICE Visibility ask_index_mask(const Captures& captures, const Fragment& fragment) {
   const int column = column_of(element_at(0, lane() % 16)) + lane() / 16 * 2 - lane() % 4 * 2;
   const int first = fragment.key_at(column), second = fragment.key_at(column + 4);
-  const Bits listed = by_vote(first >= 0, second >= 0), broken = by_vote(first == PAST_THE_KEYS, second == PAST_THE_KEYS);
+  const Bits listed = by_vote(first >= 0, second >= 0);
+  const Bits broken = by_vote(first == PAST_THE_KEYS, second == PAST_THE_KEYS);
   const Visibility asked = ask_mask_mod<false>(captures, fragment);
   return {listed & asked.visible, (listed & asked.poisoned) | broken};
 }

@@ -9,6 +9,7 @@ struct Schedule {
   u32* ticket;  // zero before a launch, and again after it
   u32 items, groups, groups_per_batch, swizzle, last_swizzle, heads_per_group;
   u32 splits, split_tiles;  // of a head's queries, in head_schedule.cuh
+  u32 sharing_groups;       // that read one head of keys
   // Or null. If two forward kernels share a call, each `takes` the heads whose word here, [batch][head], is that.
   const int* falls_back;
   int takes;
@@ -40,6 +41,15 @@ struct Work {
     const u32 width = min(ABREAST, outer_tiles - first_rank), group = first + in_run / width;
     b = group / schedule.groups_per_batch, rank = first_rank + in_run % width;
     first_head = group % schedule.groups_per_batch * schedule.heads_per_group;
+    if (PAGE_SIZE) take_by_key_head(schedule, group);
+  }
+
+  // A server's single tokens wait on memory, and its chunks on the tensor cores. Taken through the batch for one head
+  // of keys at a time, the two kinds run side by side.
+  DEVICE void take_by_key_head(const Schedule& schedule, u32 group) {
+    const u32 batch = schedule.groups / schedule.groups_per_batch, keys = group / schedule.sharing_groups;
+    b = keys % batch;
+    first_head = (keys / batch * schedule.sharing_groups + group % schedule.sharing_groups) * schedule.heads_per_group;
   }
 };
 

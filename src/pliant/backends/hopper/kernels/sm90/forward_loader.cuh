@@ -47,7 +47,6 @@ class Loader {
   }
 
   DEVICE void send_keys(u32 n, Step step, Step following, const KeyRows& keys) {
-    if (IS_LATENT && !GATHERS) prefetch_tile<TILE_KEYS, QK_COLUMNS>(maps.key, args.order, keys.first);
     const int bytes = step.is(Step::DONE) ? 0 : shared.key->BYTES + shared.scales.KEY_BYTES;
     shared.keys.send<GATHERS>(n, bytes, [&](u32 stage, Barrier& done) {
       shared.steps[stage] = step;

@@ -36,7 +36,8 @@ template <class Shared> DEVICE Shared& dynamic_shared() {
 struct Idle { DEVICE void operator()(int) const {} };
 
 // The first warpgroup has the scheduler, the loader and two warps that may assist. In a kernel that GATHERS, those two
-// are the loaders. The group gives its registers to the others, which consume. Thread 0 must have initialised the channels.
+// are the loaders. The group gives its registers to the others, which consume. Thread 0 must have initialised the
+// channels.
 template <class Load, class Consume, class Assist = Idle>
 DEVICE void take_roles(StepQueue& queue, const Schedule& schedule, const Masking& masking, Load load, Consume consume,
                        Assist assist = {}) {
