@@ -328,3 +328,12 @@ def test_built_masks_are_exact(backend, monkeypatch, name):
         live, full = blocks_of(dense, size)
         assert torch.equal(mask.to_dense().bool(), live)
         assert torch.equal(mask.full_kv_num_blocks, full.sum(-1).int())
+
+
+@on_a_card
+@pytest.mark.parametrize("width", [56, 64, 128])
+@pytest.mark.parametrize("has_extras", [False, True])
+def test_float32_keeps_its_accuracy_in_products_of_bfloat16(backend, width, has_extras):
+    q, k, v = backend.inputs(2, 4, 333, 450, width, kv_heads=2, dtype=torch.float32)
+    by_key = {"score_mod": lambda s, b, h, i, j, t: s + t[j], "trained": [backend.randn(450, dtype=torch.float32)]}
+    check(backend, 4 * q, k + 2, v, mask_mod=causal, **(by_key | {"dropout_p": 0.2} if has_extras else {}))

@@ -225,6 +225,13 @@ def test_a_causal_mask_gets_the_tilings_that_were_measured_for_ampere(gpu):
     assert [kernel.metadata.num_warps for kernel in gpu.launched if kernel.name in TRAINING] == [4, 4, 4]
 
 
+@pytest.mark.parametrize("gpu", ["sm_90"], indirect=True)
+@pytest.mark.parametrize(("widths", "is_split"), [((64, 64), True), ((32, 16), False)], ids=str)
+def test_float32_is_split_into_bfloat16_at_the_measured_sizes_alone(gpu, widths, is_split):
+    attend(widths, torch.float32, backward=False)
+    assert ("f32.bf16.bf16" in gpu.launched[0].asm["ptx"]) == is_split
+
+
 def test_hopper_keeps_the_ranking_that_was_tuned_on_a_card():
     """A new digest needs new timings."""
     widths = (32, 32), (64, 64), (80, 80), (128, 128), (192, 128), (256, 256), (576, 512)
@@ -233,4 +240,4 @@ def test_hopper_keeps_the_ranking_that_was_tuned_on_a_card():
         for role, pair, itemsize, grain in itertools.product(tilings.Role, widths, (2, 4), (32, 128))
     ]
     lists = [[tuple(x) for x in candidates(work, CHIPS["sm_90"], heft)] for work in works for heft in (0, 80)]
-    assert hashlib.sha256(repr(lists).encode()).hexdigest()[:16] == "44fd59891e3bbabc"
+    assert hashlib.sha256(repr(lists).encode()).hexdigest()[:16] == "7297f88e1cfa0b06"

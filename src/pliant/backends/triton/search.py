@@ -117,7 +117,14 @@ class Search(NamedTuple):
         work, chip = self.kind.work, self.gpu.chip
         if work.role.streams:
             return tilings.for_streaming(work, chip)
-        return varied_tilings.fitting(work, self.variation, chip, self._mods().heft, bool(self.kind.trained))
+        usual = varied_tilings.fitting(work, self.variation, chip, self._mods().heft, bool(self.kind.trained))
+        first = self._for_bfloat16_products()
+        return usual if first is None else list(dict.fromkeys([first, *usual]))
+
+    def _for_bfloat16_products(self) -> Tiling | None:
+        if self.kind.allows_tf32 or self.variation != Variation():
+            return None
+        return tilings.for_bfloat16_products(self.kind.work, self.gpu.chip, self._mods().heft)
 
     def build(self, config: Tiling) -> tuple[Any, Constants]:
         kind, work, mods = self.kind, self.kind.work, self._mods()
@@ -222,7 +229,7 @@ class Search(NamedTuple):
             return "ieee"
         if self.kind.allows_tf32:
             return "tf32"
-        return "bf16x6" if tilings.suits_bfloat16_products(config, self.kind.work, self.gpu.chip) else "tf32x3"
+        return "bf16x6" if config == self._for_bfloat16_products() else "tf32x3"
 
 
 def example_results(dtype: torch.dtype) -> forward.Results:

@@ -87,7 +87,7 @@ _FIRST_ON_HOPPER = {
     (Role.KEY_GRADIENTS, 128): Tiling(128, 64, 8, 3),
     (Role.KEY_GRADIENTS, 256): Tiling(128, 32, 8, 3, twice=True),
 }
-_FIRST_IN_FLOAT32 = {  # on Hopper, in products of bfloat16
+_IN_BFLOAT16_PRODUCTS = {  # for float32 on Hopper, by role and head size
     (Role.FORWARD, 64): Tiling(128, 64, 8, 2),
     (Role.FORWARD, 128): Tiling(128, 32, 8, 2),
     (Role.QUERY_GRADIENTS, 64): Tiling(64, 64, 4, 1),
@@ -108,17 +108,21 @@ _CAUSAL_MASK, LIGHT_MODS = 6, 12  # operations on each score
 
 
 def _measured_first(work: Work, chip: Chip, heft: int) -> Tiling | None:
-    firsts = {}
-    if chip.target.arch == 90:
-        firsts = _FIRST_ON_HOPPER if work.itemsize == 2 else _FIRST_IN_FLOAT32
-    elif chip.target.backend == "cuda" and 80 <= chip.target.arch < 90 and heft <= LIGHT_MODS and work.itemsize == 2:
-        firsts = _FIRST_ON_AMPERE if heft <= _CAUSAL_MASK else _FIRST_ON_AMPERE_WITH_MODS
-    return firsts.get((work.role, max(64, 1 << (max(work.columns) - 1).bit_length())))
+    is_ampere = chip.target.backend == "cuda" and 80 <= chip.target.arch < 90 and heft <= LIGHT_MODS
+    on_ampere = _FIRST_ON_AMPERE if heft <= _CAUSAL_MASK else _FIRST_ON_AMPERE_WITH_MODS
+    firsts = _FIRST_ON_HOPPER if chip.target.arch == 90 else on_ampere if is_ampere else {}
+    return firsts.get((work.role, max(64, 1 << (max(work.columns) - 1).bit_length()))) if work.itemsize == 2 else None
 
 
-def suits_bfloat16_products(tiling: Tiling, work: Work, chip: Chip) -> bool:
-    """Whether float32 is better split into bfloat16 than into TF32. In most other tilings it is slower."""
-    return chip.target.arch == 90 and tiling == _measured_first(work, chip, 0)
+def for_bfloat16_products(work: Work, chip: Chip, heft: int) -> Tiling | None:
+    """Returns the tiling, if any, in which float32 is better split into bfloat16 than into TF32.
+
+    It keeps to the very sizes that were measured. At 32 and 16, Triton 3.6 builds a kernel that faults.
+    """
+    qk, v = work.columns
+    tiling = _IN_BFLOAT16_PRODUCTS.get((work.role, qk))
+    suits = chip.target.arch == 90 and work.itemsize == 4 and qk == v and heft <= LIGHT_MODS
+    return tiling if tiling and suits and not work.straddles(tiling) else None
 
 
 def ranked(work: Work, chip: Chip, heft: int, trains_captures: bool = False) -> list[Tiling]:
@@ -132,8 +136,7 @@ def ranked(work: Work, chip: Chip, heft: int, trains_captures: bool = False) -> 
         wasted_compile = _may_overflow(tiling, work, chip, trains_captures), _scalar_demerits(tiling, work, chip)
         return *wasted_compile, unrolled, straddles_needlessly, tiling != first, spilling * _cost(tiling, work, chip)
 
-    measured = [first] if first and first.outer <= work.tallest else []
-    return sorted(dict.fromkeys([*_candidates(work, chip), *measured]), key=demerits)
+    return sorted(_candidates(work, chip), key=demerits)
 
 
 def for_streaming(work: Work, chip: Chip) -> list[Tiling]:
