@@ -58,6 +58,14 @@ def test_a_step_follows_a_table_unless_its_mask_may_have_been_edited():
     assert ["PAGE_SIZE = 16;" in header for header in headers] == [True, False]
 
 
+def test_explain_leaves_out_a_backward_pass_that_a_forced_back_end_lacks():
+    q, k = (torch.zeros(1, heads, 2048, 320, dtype=torch.bfloat16) for heads in (64, 1))
+    with hopper_card():
+        explained = pliant.explain(q, k, k[..., :256], enable_gqa=True, kernel_options=FLASH, quantize=True)
+    assert explained.kernels == {"forward": "hopper: tiles of one query in 64 heads by 64 keys"}
+    assert "latent attention" in explained.declined["quantize"]
+
+
 def test_a_kernel_that_is_short_of_registers_is_never_launched():
     with hopper_card(registers=120) as card, pytest.raises(BackendError, match=r"120 registers .* need 168"):
         train()

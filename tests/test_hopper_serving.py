@@ -143,12 +143,6 @@ def test_random_latent_calls():
     assert set(ran) == {None, "gathered", "indices"}
 
 
-def test_latent_attention_is_never_quantized():
-    q, k, v = latent(1, 64, 1024, 2048, (320, 256))
-    explained = pliant.explain(q, k, v, enable_gqa=True, kernel_options=HOPPER.options, quantize=True)
-    assert "latent attention" in explained.declined["quantize"]
-
-
 def test_unlisted_latent_keys_may_hold_anything_and_an_entry_past_them_is_nan():
     q, k, v = latent(1, 64, 3, 64)
     indices = drawn((1, 1, 3, 70), 30, q.device) * 2 + 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from ..attention import check_call
 from ..backends import plans, reference, retiling
 from ..backends.spec import Backend, Inputs, Spec, Trained
 from ..compiler.dense import DenseMod
-from ..errors import UntraceableError
+from ..errors import BackendError, UntraceableError
 from ..options import AuxRequest, FlexKernelOptions
 from ..runtime import cache
 from ..sparsity.combinators import ScoreMod
@@ -133,8 +134,10 @@ def _passes(forward: Spec, inputs: Inputs) -> dict[str, tuple[Spec, Backend]]:
     trained = Trained(tuple(slot for slot, capture in enumerate(inputs.trace.captures) if capture.requires_grad))
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     backward = forward._replace(trained=trained, upstream=(forward.out, forward.out), is_deterministic=is_deterministic)
-    specs = {"forward": forward, "backward": backward}
-    return {name: (spec, next(plans.candidates(spec, {}))) for name, spec in specs.items()}
+    passes = {"forward": (forward, next(plans.candidates(forward, {})))}
+    with contextlib.suppress(BackendError):  # a forced back end may have a forward pass alone
+        passes["backward"] = backward, next(plans.candidates(backward, {}))
+    return passes
 
 
 def specified(call: Call) -> tuple[Spec, Inputs]:

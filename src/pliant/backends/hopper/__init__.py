@@ -79,8 +79,9 @@ def describe(spec: Spec) -> str:
     is_quantized = quantized.why_not(spec) is None
     search = backward_search if spec.upstream else quantized_search if is_quantized else forward_search
     config = search(spec).candidates()[0]
+    queries = f"{config.tile_queries} queries" if config.tile_queries > 1 else "one query"
     heads = f" in {heads_of(config)} heads" if heads_of(config) > 1 else ""
-    tiles = f"{'8-bit ' * is_quantized}tiles of {config.tile_queries} queries{heads} by {config.tile_keys} keys"
+    tiles = f"{'8-bit ' * is_quantized}tiles of {queries}{heads} by {config.tile_keys} keys"
     if spec.entries or spec.table_width:
         return f"{tiles}, which are gathered"
     if spec.order is not None:
