@@ -53,6 +53,12 @@ def test_narrow_entries_of_more_heads_and_columns_than_a_tile_has(in_float32, on
     check(in_float32, q, k, v[..., :16].clone(), **indexed(drawn((1, 2, 2, 11), 10, q.device), 30, 80, 3))
 
 
+@pytest.mark.parametrize(("heads", "widths"), [(8, (32, 16)), (64, (128, 128))], ids=str)
+def test_narrow_entries_in_16_bits(backend, one_split, heads, widths):
+    q, k, v = backend.inputs(1, heads, 3, 100, widths[0], kv_heads=1)
+    check(backend, q, k, v[..., : widths[1]].clone(), **indexed(drawn((1, 1, 3, 70), 100, q.device), 100, heads))
+
+
 def test_narrow_entries_are_turned_around_for_repeatable_gradients(in_float32, launched, one_split):
     q, k, v = in_float32.inputs(1, 5, 4, 9, 16, kv_heads=1)
     with deterministic():

@@ -193,7 +193,7 @@ class Spec(NamedTuple):
     float8: torch.dtype | None = None  # of the keys and the values, if they are not of `dtype`
     table_width: int = 0  # the pages of a batch entry, if the key and the value are pools
     has_float8_query: bool = False
-    value_is_key: bool = False  # whether the values are a view of some of the keys' columns, the first
+    value_is_key: bool = False  # whether the values are a view of the keys' first columns, and not of all
 
     @property
     def variations(self) -> list[str]:

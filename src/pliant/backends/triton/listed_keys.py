@@ -64,10 +64,8 @@ class ListedKeys:
         ]
         for first in range(0, self.lists, self.longest_run):
             run = Run(first, min(self.longest_run, self.lists - first), self.padded_tiles)
-            programs = run.count * launch.programs // self.lists
-            launch(
-                inputs, incoming, terms, grads.query, (*totals, Factors(factors[0], factors[1], run)), programs=programs
-            )
+            programs, written = run.count * launch.programs // self.lists, Factors(factors[0], factors[1], run)
+            launch(inputs, incoming, terms, grads.query, (*totals, written), programs=programs)
             for (kernel, static), operands in zip(self.kernels, products, strict=True):
                 tiles = ceil_div(static.sharers, static.outer.value) * ceil_div(static.width, static.columns.value)
                 launch.gpu.launch(kernel, run.count * tiles, (operands, run, call, static))

@@ -49,9 +49,8 @@ class _Results:
         max_scores = like.new_empty(shape[:3], dtype=torch.float32) if wants_max else None
         statistics = [Statistic(out, -1) if x is None else Statistic(x, 0) for x in (lse, max_scores)]
         of_sinks = (out, 0) if sinks is None else (sinks, 1)
-        return Results(View(out, *self.steps), statistics[0], statistics[1], *of_sinks, 1), Outputs(
-            out, lse, max_scores
-        )
+        results = Results(View(out, *self.steps), statistics[0], statistics[1], *of_sinks, 1)
+        return results, Outputs(out, lse, max_scores)
 
 
 class Forward:
