@@ -26,7 +26,7 @@ def aligned(spec: Spec) -> Spec:
     upstream = spec.upstream and tuple(further.values())
     tangents = spec.tangents and spec.tangents._replace(**further)
     query, key, value = map(fit, (spec.query, spec.key, spec.value))
-    spec = spec._replace(value_is_key=spec.value_is_key and (key, value) == (spec.key, spec.value))
+    spec = spec._replace(value_starts_at_key=spec.value_starts_at_key and (key, value) == (spec.key, spec.value))
     return spec._replace(query=query, key=key, value=value, upstream=upstream, tangents=tangents)
 
 

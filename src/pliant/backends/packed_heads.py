@@ -6,13 +6,13 @@ Any other such call goes to Triton, whose tiles may be shorter, and which splits
 LATENT_HEADS = 64  # in a tile of latent attention
 FEW_TILES = 64  # which leave half of a large card idle
 TILE_ROWS = 128
-_WIDEST_PLAIN_HEAD = 256
+WIDEST_PLAIN_HEAD = 256
 _HEIGHTS = 16, 32, 64  # of one head's queries in a tile. A warp has 16 rows, which must be of one head
 
 
 def heads_in_tile(q_len: int, width: int) -> int:
     """Returns how many heads would fill a tile, or 0 if the queries leave much of any tile empty, or need none."""
-    if width > _WIDEST_PLAIN_HEAD:
+    if width > WIDEST_PLAIN_HEAD:
         return LATENT_HEADS
     return next((TILE_ROWS // height for height in _HEIGHTS if 3 * height // 4 < q_len <= height), 0)
 

@@ -189,7 +189,7 @@ def _fields(settings: Settings, inputs: Inputs, trained: Trained | None, upstrea
         None if key.dtype is dtype else key.dtype,
         table_width,
         query.dtype is not dtype,
-        v[0][3] < k[0][3] and value.data_ptr() == key.data_ptr() and TensorSpec(*v).steps == TensorSpec(*k).steps,
+        v[0][3] < k[0][3] and value.data_ptr() == key.data_ptr(),
     )
 
 

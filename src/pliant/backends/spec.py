@@ -193,7 +193,7 @@ class Spec(NamedTuple):
     float8: torch.dtype | None = None  # of the keys and the values, if they are not of `dtype`
     table_width: int = 0  # the pages of a batch entry, if the key and the value are pools
     has_float8_query: bool = False
-    value_is_key: bool = False  # whether the values are a view of the keys' first columns, and not of all
+    value_starts_at_key: bool = False  # whether the values are narrower than the keys, and have their address
 
     @property
     def variations(self) -> list[str]:
@@ -213,6 +213,11 @@ class Spec(NamedTuple):
     @property
     def has_stored_keys(self) -> bool:
         return self.float8 is not None or self.table_width > 0
+
+    @property
+    def value_is_key(self) -> bool:
+        """Whether the values are a view of the keys' first columns, and not of all."""
+        return self.value_starts_at_key and self.value.steps == self.key.steps
 
     @property
     def page_size(self) -> int:

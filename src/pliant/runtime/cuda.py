@@ -35,6 +35,10 @@ def is_nvidia(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is None
 
 
+def is_hopper(device: torch.device) -> bool:
+    return is_nvidia(device) and card(device.index).capability == (9, 0)
+
+
 class Card(NamedTuple):
     capability: tuple[int, int]
     multiprocessors: int

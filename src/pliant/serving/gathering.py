@@ -37,14 +37,14 @@ def follows_a_table(query: Tensor, pools: Sequence[Tensor], kernel_options: Mapp
 
 def may_suit_a_table(rows: Rows, pool: Tensor) -> bool:
     """Returns whether the Hopper kernel might take these rows. Under a mask, it would read what lies between pages."""
-    is_hopper = cuda.is_nvidia(pool.device) and cuda.card(pool.device.index).capability == (9, 0)
     is_packable = heads_in_tile(rows.width, pool.shape[3]) > 0
-    return is_hopper and is_packable and pool.itemsize == 2 and pool.shape[1] % TILE_KEYS > 0
+    return cuda.is_hopper(pool.device) and is_packable and pool.itemsize == 2 and pool.shape[1] % TILE_KEYS > 0
 
 
-def is_faster_by_table(rows: Rows, heads: int, pool: Tensor) -> bool:
+def is_faster_by_table(rows: Rows, query: Tensor, kv_heads: int) -> bool:
     """Returns whether it would take them with this many query heads."""
-    return fills_tiles((len(rows.ends), heads, rows.width, pool.shape[3]), heads // pool.shape[2])
+    heads = query.shape[1]
+    return fills_tiles((len(rows.ends), heads, rows.width, query.shape[-1]), heads // kv_heads)
 
 
 def suits_a_mask(table: Tensor, pages: int, page_size: int) -> bool:

@@ -148,9 +148,9 @@ class Step:
         """Returns the pool as one row of slots or, if that is faster, as pages with a table."""
         storage, planned = self._cache._storage, self._planned
         if planned.paged is not None and not torch.compiler.is_compiling() and not query.requires_grad:
-            pools, own = storage.pages(layer), _over_own_pages(mask)
-            is_faster = is_faster_by_table(planned.paged.rows, query.shape[1], pools[0])
-            if own is not None and is_faster and follows_a_table(query, pools, kernel_options):
+            is_faster = is_faster_by_table(planned.paged.rows, query, storage.keys.shape[1])
+            own = _over_own_pages(mask) if is_faster else None
+            if own is not None and follows_a_table(query, pools := storage.pages(layer), kernel_options):
                 return planned.paged, own, *pools
         return planned.layout, mask, *storage.read(layer, planned.gather)
 

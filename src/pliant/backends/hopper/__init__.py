@@ -17,7 +17,7 @@ NAME = "hopper"
 
 
 def unsupported(spec: Spec) -> str | None:
-    if not cuda.is_nvidia(spec.device) or cuda.card(spec.device.index).capability != (9, 0):
+    if not cuda.is_hopper(spec.device):
         return "it needs a Hopper GPU"
     is_latent = decoding.is_latent(spec)
     if not is_latent and (lacking := [name for name in spec.variations if name != "softmax=False"]):

@@ -11,9 +11,9 @@ from ...compiler.passes.bias_matrix import bias_matrix_of
 from ...compiler.passes.exponent import exponent_of
 from ...compiler.passes.hoist import hoist
 from ...sparsity.tile_map import ceil_div
-from ..packed_heads import LATENT_HEADS
+from ..packed_heads import LATENT_HEADS, WIDEST_PLAIN_HEAD
 
-MAX_WIDTH = 256
+MAX_WIDTH = WIDEST_PLAIN_HEAD
 QUANTIZED_VALUES = 128  # the widest that the 8-bit kernel takes
 MAX_MOD_SIZE = 128  # by `size_of`; three times as much takes minutes to compile
 MAX_SHARED_BYTES = 227 * 1024

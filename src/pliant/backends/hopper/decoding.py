@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from ...compiler.ir.graph import Axis
 from ...sparsity.tile_map import ceil_div
 from .. import packed_heads
 from ..aligned import is_addressable
@@ -10,6 +9,7 @@ from ..packed_heads import LATENT_HEADS, TILE_ROWS
 from ..spec import SHORT_QUERY, Spec
 from ..tensor_spec import TensorSpec
 from .config import MAX_WIDTH, ForwardConfig, LatentConfig
+from .mask_bits import tile_sharers
 
 _WIDEST_LATENT = 576  # keys, beside two tiles of which the queries fit in shared memory
 _MAX_LISTED = 2**29  # keys of one token, whose tiles are counted in 24 bits
@@ -46,9 +46,7 @@ def entry_size(spec: Spec) -> int:
 
 def tile_heads(spec: Spec) -> int:
     """Returns how many heads share a tile in a forward pass of few queries, or 0."""
-    # Mask bits are found for a tile's first head alone.
-    is_alike = is_latent(spec) or Axis.HEAD not in spec.program.visible.reads
-    is_packed = is_alike and packed_heads.fills_tiles(spec.query.shape, spec.sharers)
+    is_packed = packed_heads.fills_tiles(spec.query.shape, spec.sharers if is_latent(spec) else tile_sharers(spec))
     return packed_heads.heads_in_tile(*spec.query.shape[2:]) if is_packed else 0
 
 

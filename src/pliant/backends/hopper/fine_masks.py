@@ -11,7 +11,7 @@ from ...sparsity.token_order import PATCH
 from .. import retiling
 from ..spec import Spec
 from .config import BackwardConfig, ForwardConfig, Operands, QueryConfig
-from .mask_bits import MIN_SHARERS
+from .mask_bits import MIN_SHARERS, tile_sharers
 
 _SMALL, _TALL, _WIDE = (64, 64), (128, 64), (64, 128)
 # The time of a score in each tile, by the widest head size that it holds for. Most were measured on an H200.
@@ -80,7 +80,7 @@ def forward_config(spec: Spec, operands: Operands, usual: ForwardConfig) -> Forw
     config = ForwardConfig(queries, keys, True, usual.max_hoisted, query_stages=2 if width <= 128 else 1)
     if queries == 128:
         return config
-    heads = 1 if Axis.HEAD in spec.program.visible.reads else spec.sharers
+    heads = tile_sharers(spec)
     if heads % 4 == 0 and usual.tile_queries > 128 and keys == 64 and not (operands.drops or operands.bias_itemsize):
         return config._replace(tile_heads=4, overlaps_values=False, stages=4)  # if three warpgroups fit, four do
     return config._replace(tile_heads=2) if heads % 2 == 0 else config._replace(blocks=2 if width <= 128 else 1)

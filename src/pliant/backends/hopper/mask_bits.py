@@ -47,6 +47,11 @@ def uses_mask_bits(program: Program, config: Config) -> bool:
     return _budget(program, config.tile_queries) is not None and not is_unsuited
 
 
+def tile_sharers(spec: Spec) -> int:
+    """Returns how many heads could share a tile, whose mask bits are found for the first of them alone."""
+    return 1 if Axis.HEAD in spec.program.visible.reads else spec.sharers
+
+
 def is_costly(program: Program) -> bool:
     return _budget(program, 0) in (_FOR_MATRICES, _FOR_COSTLY_MASKS)
 

@@ -14,7 +14,7 @@ from .normaliser import where_shown
 from .rows import View, rows_at
 from .schedule import KINDS, bits_at
 from .subtiles import sweep_subtiles
-from .sweep import Call, Position, Tile, TileList, logits_of, own_tile, sweep, tile_list_of
+from .sweep import Call, Position, Tile, TileList, logits_of, own_tile, sweep, tile_list_of, tiles_in
 
 LN2 = tl.constexpr(math.log(2))
 
@@ -216,15 +216,10 @@ def _own_run(call: Call, static: tl.constexpr) -> tl.tuple:
     return own, tile_list_of(call, b, h, tile, call.kv_len, static)
 
 
-@triton.constexpr_function
-def tiles_of_a_token(sharers: int, outer: int) -> int:
-    return -(-sharers // outer)
-
-
 @triton.jit
 def own_token(place: tl.tensor, call: Call, static: tl.constexpr) -> tl.tuple:
     """A tile of one token's heads. Its other tiles, and then the next tokens, run beside it and find its keys in L2."""
-    tiles: tl.constexpr = tiles_of_a_token(static.sharers, static.outer)
+    tiles: tl.constexpr = tiles_in(static.sharers, static.outer)
     q, head = place // tiles % call.q_len, place // tiles // call.q_len * static.sharers
     b, first = head // call.heads, head % call.heads
     lanes = place % tiles * static.outer + tl.arange(0, static.outer)[:, None]

@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 
 from ....runtime.triton_launcher import AlignedPointer, Constant, Int32
-from .forward import Queries, own_token, tiles_of_a_token
+from .forward import Queries, own_token
 from .gathered import Gathered, keys_of, sweep_items
 from .rows import View, rows_at
 from .schedule import PARTIAL
-from .sweep import Call
+from .sweep import Call, tiles_in
 
 PADDED_LANES = tl.constexpr(128)  # a list's lanes are padded to a multiple of this, so that any tile fits
 
@@ -65,8 +65,8 @@ class Multiplying(Constant):
 @triton.jit
 def own_list(run: Run, place: tl.tensor, call: Call, static: tl.constexpr) -> tl.tuple:
     """Returns what `own_token` does, for a place in the run, and where its rows start among the factors."""
-    own, listed = own_token(run.first * tiles_of_a_token(static.sharers, static.outer) + place, call, static)
-    row = place // tiles_of_a_token(static.sharers, static.outer) * static.sharers + own.h % static.sharers
+    own, listed = own_token(run.first * tiles_in(static.sharers, static.outer) + place, call, static)
+    row = place // tiles_in(static.sharers, static.outer) * static.sharers + own.h % static.sharers
     return own, listed, row.to(tl.int64) * run.padded_tiles * PADDED_LANES
 
 
@@ -98,7 +98,7 @@ def _take_tile(
 @triton.jit
 def multiply_factor(operands: Multiplied, run: Run, call: Call, static: tl.constexpr) -> None:
     """Adds to dK and finds dQ, or adds to dV. The whole run takes the same columns, whose sums so stay in L2."""
-    places = run.count * tiles_of_a_token(static.sharers, static.outer)
+    places = run.count * tiles_in(static.sharers, static.outer)
     columns = tl.program_id(0) // places * static.columns + tl.arange(0, static.columns)[None, :]
     own, listed, starts = own_list(run, tl.program_id(0) % places, call, static)
     exists = own.exists & (columns < static.width)

@@ -65,15 +65,15 @@ def own_tile(tiles: tl.tensor) -> tl.tuple:
 
 
 @triton.constexpr_function
-def _tiles_in(entry_size: int, side: int) -> int:
-    return -(-entry_size // side)
+def tiles_in(length: int, side: int) -> int:
+    return -(-length // side)
 
 
 @triton.jit
 def own_keys(call: Call, static: tl.constexpr) -> tl.tuple:
     """This program's tile of keys, and its slice. Under an index mask, each block starts a new tile."""
     if static.entry_size:
-        return own_tile(tl.cdiv(call.kv_len, static.entry_size) * _tiles_in(static.entry_size, static.outer))
+        return own_tile(tl.cdiv(call.kv_len, static.entry_size) * tiles_in(static.entry_size, static.outer))
     else:
         return own_tile(tl.cdiv(call.kv_len, static.outer))
 
@@ -82,7 +82,7 @@ def own_keys(call: Call, static: tl.constexpr) -> tl.tuple:
 def keys_in(tile: tl.tensor, call: Call, static: tl.constexpr) -> tl.tuple:
     """Returns the positions in a tile of `own_keys` as a column, and which of them exist."""
     if static.entry_size:
-        tiles: tl.constexpr = _tiles_in(static.entry_size, static.outer)
+        tiles: tl.constexpr = tiles_in(static.entry_size, static.outer)
         within = tile % tiles * static.outer + tl.arange(0, static.outer)[:, None]
         kv = tile // tiles * static.entry_size + within
         return kv, (within < static.entry_size) & (kv < call.kv_len)
@@ -143,7 +143,7 @@ def sweep_queries(
 ) -> tl.tuple:
     """Folds `step` over the queries that see a tile of `own_keys`, in the `static.sharers` heads from `h` on."""
     if static.entry_size:
-        readers = readers_of(call, b, h, tile // _tiles_in(static.entry_size, static.outer), static)
+        readers = readers_of(call, b, h, tile // tiles_in(static.entry_size, static.outer), static)
         return sweep_items(step, state, held, readers, queries_of, call.q_len, PARTIAL, static)
     else:
         return _sweep_tiles(step, state, held, tile_list_of(call, b, h, tile, call.q_len, static), call.q_len, static)

@@ -56,7 +56,7 @@ class alignas(128) BiasTile {
 
   DEVICE View finish_fill() const {
     u32 address[1] = {address_of(this)};
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    finish_copies();
     __syncwarp();
     pin(address);  // so that no read comes earlier
     return {*address};

@@ -13,6 +13,8 @@ DEVICE u32 address_of(const void* shared) { return __cvta_generic_to_shared(shar
 DEVICE int lane() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that a whole warp agrees, which moves the value to a uniform register.
 DEVICE int uniform(int value) { return __shfl_sync(WHOLE_WARP, value, 0); }
+// Waits for the thread's own asynchronous copies.
+DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // An accumulator has 16 rows to a warp. Of N columns a thread holds N / 2 elements: element i lies `row_of(i)` rows
 // below and `column_of(i)` columns right of the thread's first, which is at (lane / 4, lane % 4 * 2).

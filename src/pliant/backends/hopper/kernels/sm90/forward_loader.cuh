@@ -34,7 +34,7 @@ class Loader {
       if (!IS_LATENT) send_values(n, step, previous_keys);
       if (step.is(Step::DONE)) break;
     }
-    if (GATHERS) finish_copies();
+    if (GATHERS) finish_copies();  // a thread must not exit while they are under way
   }
 
  private:

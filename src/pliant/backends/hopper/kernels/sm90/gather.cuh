@@ -59,9 +59,6 @@ DEVICE void copy_or_clear(u32 shared, const uint4* global, bool clears) {
                ::"r"(shared), "l"(global), "r"(int(clears)) : "memory");
 }
 
-// A thread must not exit while its copies are under way.
-DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 // Eight lanes copy a row's 64 columns, so an instruction takes four rows.
 template <int ROWS, int WIDTH>
 DEVICE void gather_tile(Tile<ROWS, WIDTH>& tile, const Rows& x, const u32 (&offsets)[LOOKUPS]) {
