@@ -27,16 +27,22 @@ def prepare(name: str, contestants: list[str], dtype: torch.dtype) -> tuple[dict
     workload, calls, failures, first_results = WORKLOADS[name], {}, {}, None
     inputs, mods = workload.inputs("cuda", dtype), workload.mods("cuda")
     grad_out = inputs[0].new_empty((*inputs[0].shape[:3], workload.value_shape[3])).normal_()
+
+    def checked_passes(contestant: str, trains: bool) -> dict:
+        nonlocal first_results
+        attend = CONTESTANTS[contestant](workload, mods)
+        if attend is None:
+            return {}
+        timed = attend if trains else torch.no_grad()(attend)
+        passes, results = _passes(timed, inputs, [*inputs, *mods.trained], grad_out)
+        first_results = first_results or results
+        _check_agreement(results, first_results, contestants[0])
+        return {(contestant, direction): call for direction, call in passes.items()}
+
     for contestant in contestants:
-        for grad_mode in torch.enable_grad, torch.no_grad:  # a peer that cannot train may still have a forward pass
+        for trains in True, False:  # a peer that cannot train may still have a forward pass
             try:
-                attend = CONTESTANTS[contestant](workload, mods)
-                if attend is not None:
-                    timed = attend if grad_mode is torch.enable_grad else grad_mode()(attend)
-                    passes, results = _passes(timed, inputs, [*inputs, *mods.trained], grad_out)
-                    first_results = first_results or results
-                    _check_agreement(results, first_results, contestants[0])
-                    calls |= {(contestant, direction): call for direction, call in passes.items()}
+                calls |= checked_passes(contestant, trains)
                 break
             except Exception as error:  # a peer that cannot run a workload is a result too
                 failures.setdefault(contestant, traceback.format_exception_only(error)[0].strip()[:160])

@@ -22,6 +22,7 @@ from pliant.inspection.explanation import specified
 from pliant.runtime import cuda
 from pliant.runtime.files import read_files
 from pliant.runtime.nvrtc import Source, compile_source
+from pliant.runtime.structs import Declarations
 from pliant.sparsity import cuda_kernels
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="NVRTC comes with PyTorch's CUDA builds")
@@ -142,10 +143,12 @@ def test_the_mask_kernels_compile(architecture):
     program = program_of(*MODS["documents"])
     for kernel in (
         cuda_kernels.build_source(program, architecture),
-        *(cuda_kernels.fixed_source(name, architecture) for name in ("pack", "retile")),
+        *(cuda_kernels.fixed_source(name, architecture) for name in ("pack", "retile", "blank_repeats")),
         source.tile_lists_source(),
     ):
         assert complaints(compile_source(kernel).log) == []
+        names = re.findall(r"__global__ .*?void (\w+)", kernel.files[kernel.name])
+        assert names and all(Declarations(kernel.files).parameters_of(name).size for name in names)
 
 
 LANGUAGE = {name: group for name, group in test_mods.GROUPS.items() if name != "python"}

@@ -6,10 +6,11 @@ import math
 import pytest
 import torch
 from conftest import NEEDS_HOPPER, Backend
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from oracle import assert_accurate, check, contestants, tensors_of
 from random_attention import cases, inputs, masking, settings_of
+from random_mods import seeded
 from test_random_attention import PLAIN, try_cases
 from test_serving import assert_matches
 from test_serving_packed import Batch, slanted
@@ -130,7 +131,7 @@ def test_random_latent_calls():
     fixed |= {"mask": st.sampled_from([None, "gathered", "indices"]), "score": st.sampled_from([None, "relative"])}
     ran = []
 
-    @settings(max_examples=25, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+    @seeded("PLIANT_CASES", 25)
     @given(cases(HOPPER.dtypes[:1], 300, 2, **fixed, dropout_p=0.0, layouts=(None, None, None)))
     def check_case(case):
         torch.manual_seed(case.seed)

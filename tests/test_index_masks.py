@@ -3,6 +3,8 @@
 import copy
 import io
 import math
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +15,10 @@ from torch.utils._pytree import tree_map
 from variations import drawn, indexed, varied  # noqa: F401
 
 import pliant
+from pliant.errors import FallbackWarning, ToolchainError
 from pliant.masks import causal
 from pliant.runtime import host
+from pliant.sparsity import cuda_kernels
 
 
 def attend(backend, *arguments, **options):
@@ -130,11 +134,17 @@ def test_any_integer_dtype_and_strides(dtype):
     assert torch.equal(dense(indices.to(dtype)), expected)
 
 
-@pytest.mark.parametrize(("lists", "count", "blocks"), [(700, 50, 40), (2, 20000, 2**30), (3, 1, 2), (90, 32, 40)])
+@pytest.mark.parametrize(
+    ("lists", "count", "blocks"),
+    [(700, 50, 40), (2, 20000, 2**30), (5000, 1, 2), (90, 32, 40), (9, 4096, 2**30), (9, 4096, 3), (3, 4097, 9000)],
+)
 @pytest.mark.parametrize("has_compiler", [True, False])
-def test_only_the_first_of_equal_entries_stays(monkeypatch, three_threads, has_compiler, lists, count, blocks):
-    monkeypatch.setattr(host, "has_compiler", lambda: has_compiler)
-    indices = drawn((1, 1, lists, count), blocks, "cpu").int()
+def test_only_the_first_of_equal_entries_stays(monkeypatch, device, three_threads, has_compiler, lists, count, blocks):
+    if not has_compiler:
+        monkeypatch.setattr(host, "has_compiler", lambda: False)
+        monkeypatch.setattr(cuda_kernels, "blank_repeats", mock.Mock(side_effect=ToolchainError("no NVRTC")))
+        warnings.simplefilter("ignore", FallbackWarning)
+    indices = drawn((1, 1, lists, count), blocks, device).int()
     indices[..., -1] = indices[..., 0]
     given, expected = indices.tolist(), []
     for row in given[0][0]:
@@ -142,6 +152,13 @@ def test_only_the_first_of_equal_entries_stays(monkeypatch, three_threads, has_c
         expected.append([entry if entry >= 0 and first[entry] == place else -1 for place, entry in enumerate(row)])
     assert pliant.create_index_mask(indices, blocks)._entries[0, 0].tolist() == expected
     assert indices.tolist() == given
+
+
+def test_its_operator_is_traced_and_mapped_like_any_other(device):
+    indices = drawn((3, 2, 5, 9, 1), 6, device).permute(4, 1, 0, 2, 3)
+    torch.library.opcheck(torch.ops.pliant.build_entries, (indices[:, :, 0], 6))
+    entries = lambda x: pliant.create_index_mask(x, 6)._entries
+    assert torch.equal(torch.vmap(entries, 2)(indices), torch.stack([entries(x) for x in indices.unbind(2)]))
 
 
 def test_later_edits_of_the_indices_change_nothing():

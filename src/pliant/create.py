@@ -12,7 +12,6 @@ from .compiler.ir.program import Extents
 from .errors import ModError
 from .sparsity.block_mask import BlockMask
 from .sparsity.combinators import MaskMod, ScoreMod, noop_mask
-from .sparsity.entries import entries_from
 from .sparsity.index_mask import IndexMask
 from .sparsity.tile_map import Pair, as_pair, ceil_div
 from .torch_ops import masks
@@ -66,7 +65,7 @@ def create_index_mask(
     if isinstance(BLOCK_SIZE, (tuple, list)):
         raise TypeError(f"an index mask's BLOCK_SIZE is one number, which counts keys; got {BLOCK_SIZE}")
     kv_len, size = _extents(1, 1, 0, KV_LEN)[3], as_pair(BLOCK_SIZE)[1]
-    return IndexMask(entries_from(indices, ceil_div(kv_len, size)), kv_len, size, mask_mod or noop_mask)
+    return IndexMask(masks.as_entries(indices, ceil_div(kv_len, size)), kv_len, size, mask_mod or noop_mask)
 
 
 def create_mask(

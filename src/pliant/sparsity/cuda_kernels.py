@@ -1,4 +1,4 @@
-"""Makes planes on an NVIDIA GPU, with no synchronisation."""
+"""Makes planes and entries on an NVIDIA GPU, with no synchronisation."""
 
 import functools
 import math
@@ -22,7 +22,8 @@ from .mask_header import render_mask, render_terms
 from .summaries import Geometry
 from .tile_map import Pair, TileMap, ceil_div, empty_planes
 
-_WARPS = 4
+LONGEST_RUN = 4096  # as in blank_repeats.cu
+_WARPS, _BLANKING_WARPS = 4, 16
 _LISTS = "partial_counts", "partial_indices", "full_counts", "full_indices"
 
 
@@ -35,7 +36,7 @@ def build_source(program: Program, architecture: str) -> Source:
 
 
 def fixed_source(name: str, architecture: str) -> Source:
-    """Returns the source of `pack` or `retile`, which know no mod."""
+    """Returns the source of `pack`, `retile` or `blank_repeats`, which know no mod."""
     return _source(f"{name}.cu", {}, architecture)
 
 
@@ -46,8 +47,8 @@ def _build_kernels(program: Program, device: torch.device) -> tuple[cuda.Kernel,
 
 
 @functools.cache
-def _fixed_kernel(name: str, device: torch.device) -> cuda.Kernel:
-    return cuda.Module(fixed_source(name, cuda.architecture(device.index)), device).kernel(name, 32 * _WARPS)
+def _fixed_kernel(name: str, device: torch.device, warps: int = _WARPS) -> cuda.Kernel:
+    return cuda.Module(fixed_source(name, cuda.architecture(device.index)), device).kernel(name, 32 * warps)
 
 
 class _Summary(NamedTuple):
@@ -122,3 +123,13 @@ def retile(given: TileMap, of_mod: TileMap, is_whole_mod: bool, tokens: Tensor |
     with cuda.Stream(device) as stream:
         _fixed_kernel("retile", device).launch(stream, made.planes.shape[:3].numel(), values)
     return made
+
+
+def blank_repeats(entries: Tensor) -> Tensor:
+    """Works in place, on contiguous lists of at most `LONGEST_RUN` entries."""
+    total, count, device = entries.numel(), entries.shape[-1], entries.device
+    run = LONGEST_RUN // count * count
+    values = within("lists", entries=entries.data_ptr(), total=total, count=count, run=run)
+    with cuda.Stream(device) as stream:
+        _fixed_kernel("blank_repeats", device, _BLANKING_WARPS).launch(stream, ceil_div(total, run), values)
+    return entries

@@ -17,15 +17,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..errors import LengthMismatchError
+from ..errors import LengthMismatchError, ToolchainError, warn_once
 from ..runtime import host, threads
+from ..runtime.cuda import is_nvidia
 from ..runtime.files import read_files
 from ..runtime.structs import Declarations, Layout
-from ..torch_internals import are_plain, is_transforming
+from . import cuda_kernels
 from .tile_map import ceil_div
 
 _ENTRIES_PER_TASK = 2**14
-_SHORT_LIST = 32  # entries, up to which comparing all pairs takes fewer launches than a sort, and little memory
 _SPARE_BITS = 3  # a hash table is at most an eighth full, so that few probes collide
 
 
@@ -34,22 +34,21 @@ def entries_from(indices: Tensor, blocks: int) -> Tensor:
     wide = indices if indices.dtype == torch.int32 else indices.long()
     if indices.dtype == torch.uint64:
         wide = wide.masked_fill(wide < 0, blocks)
-    entries = wide.clamp(-1, blocks).int()
-    if _runs_natively(entries):
-        return _blanked_by_hashing(entries.contiguous())
-    is_short = type(count := entries.shape[-1]) is int and count <= _SHORT_LIST
-    return _blanked_by_pairs(entries) if is_short else _blanked_by_sorting(entries)
-
-
-def _runs_natively(entries: Tensor) -> bool:
-    """PyTorch's sort on a CPU would take half as long as the attention."""
-    if torch.compiler.is_compiling() or not entries.is_cpu:
-        return False
-    return are_plain([entries]) and not is_transforming() and entries.numel() > 0 and host.has_compiler()
+    entries = wide.clamp(-1, blocks).int().contiguous()
+    if not entries.numel():
+        return entries
+    if entries.is_cpu and host.has_compiler():
+        return _blanked_by_hashing(entries)
+    if is_nvidia(entries.device) and entries.shape[-1] <= cuda_kernels.LONGEST_RUN:
+        try:
+            return cuda_kernels.blank_repeats(entries)
+        except ToolchainError as error:
+            warn_once(f"index masks are built by slow PyTorch operations, because {error}")
+    return _blanked_by_sorting(entries)
 
 
 def _blanked_by_hashing(entries: Tensor) -> Tensor:
-    """Works in place."""
+    """Works in place. PyTorch's sort on a CPU would take half as long as the attention."""
     (worker, layout), lists, count = _blanker(), entries.shape[:-1].numel(), entries.shape[-1]
     run, bits = ceil_div(_ENTRIES_PER_TASK, count), (count - 1).bit_length() + _SPARE_BITS
     job = {"entries": entries.data_ptr(), "lists": lists, "count": count, "lists_per_task": run, "bits": bits}
@@ -64,15 +63,10 @@ def _blanker() -> tuple[int, Layout]:
     return worker, Declarations(files).members_of("Job", skipped=1)
 
 
-def _blanked_by_pairs(entries: Tensor) -> Tensor:
-    is_repeat = (entries[..., None] == entries[..., None, :]).tril(-1).any(-1)
-    return entries.masked_fill(is_repeat, -1).contiguous()
-
-
 def _blanked_by_sorting(entries: Tensor) -> Tensor:
     ordered, places = entries.sort(stable=True)
     once = ordered.masked_fill(ordered.diff(prepend=ordered[..., :1] - 1) == 0, -1)
-    return once.scatter(-1, places, once).contiguous()
+    return once.scatter(-1, places, once)
 
 
 def check_fits(entries: Tensor, query: Tensor, key: Tensor) -> None:

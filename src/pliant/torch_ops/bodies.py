@@ -17,6 +17,7 @@ from ..compiler.binding import on_device
 from ..compiler.dense import DenseMod
 from ..compiler.trace import serial
 from ..sparsity.build import planes_of
+from ..sparsity.entries import entries_from
 from ..sparsity.lists import pack
 from ..torch_internals import outside_operator, records_tangents
 from .schema import STORED_SETTINGS, Arguments
@@ -75,6 +76,10 @@ def build_planes(like: Tensor, extents: Sequence[int], block_size: Any, *program
 
 def pack_lists(lists: list[Tensor], extents: Any, block_size: Any) -> Tensor:
     return _with_slices(pack(lists, extents[2:], block_size).flatten(2), extents)
+
+
+def build_entries(indices: Tensor, blocks: int) -> Tensor:
+    return entries_from(indices, blocks)
 
 
 def _with_slices(planes: Tensor, extents: Sequence[int]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Makes a mask's planes: directly from plain tensors, and otherwise through an operator."""
+"""Makes a mask's planes or entries: directly from plain tensors, and otherwise through an operator."""
 
 from typing import Any
 
@@ -14,6 +14,7 @@ from ..compiler.trace.tracer import Mod, trace
 from ..errors import UntraceableError
 from ..sparsity import lists
 from ..sparsity.build import planes_of
+from ..sparsity.entries import entries_from
 from ..sparsity.tile_map import Pair, TileMap, clipped, pack_planes, tile_map_of
 from ..torch_internals import are_plain, hidden_from_dynamo, is_transforming, is_zero, values_are_unknown
 from . import operators
@@ -32,6 +33,11 @@ def as_planes(blocks: lists.Blocks, lengths: Pair) -> lists.Blocks:
         return lists.Blocks((tiles.planes.flatten(2),), block_size, blocks.unbuilt, tiles)
     slices = torch.broadcast_shapes(*(x.shape[:2] for x in tensors))
     return lists.Blocks((operators.pack_lists(tensors, (*slices, *lengths), block_size),), block_size, blocks.unbuilt)
+
+
+def as_entries(indices: Tensor, blocks: int) -> Tensor:
+    is_direct = not torch.compiler.is_compiling() and _is_direct(indices)
+    return entries_from(indices, blocks) if is_direct else operators.build_entries(indices, blocks)
 
 
 def read_mask(mask: Any) -> tuple[TileMap, str]:

@@ -39,6 +39,7 @@ build_planes = _define(
     "str program, Tensor[] captures, SymInt[] integers, Tensor[] scalars) -> Tensor",
 )
 pack_lists = _define("pack_lists", "(Tensor[] lists, SymInt[] extents, SymInt[] block_size) -> Tensor")
+build_entries = _define("build_entries", "(Tensor indices, SymInt blocks) -> Tensor")
 
 
 @attention.register_fake
@@ -86,6 +87,11 @@ def _empty_planes(like: Tensor, extents: Any, block_size: Any, *_: Any) -> Tenso
 @pack_lists.register_fake
 def _(lists: list[Tensor], extents: Any, block_size: Any) -> Tensor:
     return _empty_planes(lists[0], extents, block_size)
+
+
+@build_entries.register_fake
+def _(indices: Tensor, blocks: Any) -> Tensor:
+    return indices.new_empty(indices.shape, dtype=torch.int32)
 
 
 # ---- Autograd, for programs that were exported. Other callers come through `autograd.py`, which `torch.func` accepts.
@@ -159,3 +165,4 @@ def one_at_a_time(function: Callable[..., Any], count: int, in_dims: Any, argume
 
 for _op in (attention, attention_backward, attention_weights, build_planes, pack_lists):
     _op.register_vmap(lambda info, in_dims, *args, op=_op: one_at_a_time(op, info.batch_size, in_dims, args))
+build_entries.register_vmap(lambda _, in_dims, x, blocks: (build_entries(x.movedim(in_dims[0], 0), blocks), 0))
