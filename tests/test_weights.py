@@ -82,11 +82,23 @@ def test_compiled_and_mapped(varied):
     torch.testing.assert_close(torch.vmap(model, (0, None, None))(torch.stack([-q, q]), k, bias)[1], expected)
 
 
-def test_a_row_that_a_huge_bias_hides_weighs_nothing():
-    q, k = torch.randn(2, 1, 1, 3, 8)
-    score_mod = lambda s, b, h, i, j: torch.where(i == 0, torch.finfo(s.dtype).min, s)
-    weights = pliant.attention_weights(q, k, score_mod, kernel_options={"BACKEND": "REFERENCE"})
-    torch.testing.assert_close(weights.sum(-1).flatten(), torch.tensor([0.0, 1.0, 1.0]))
+@pytest.mark.parametrize("per", REDUCTIONS)
+@pytest.mark.parametrize("bias", [-1e30, -math.inf])
+def test_a_row_that_a_huge_bias_hides_weighs_nothing(varied, per, bias):
+    q, k, _ = varied.inputs(1, 1, 3, 70, 16)
+    score_mod = lambda s, b, h, i, j: torch.where(i == 0, bias, s)
+    expected = dense_weights(q.double(), k.double())
+    expected[:, :, 0] = 0
+    weights = pliant.attention_weights(q, k, score_mod, per=per, kernel_options=varied.options)
+    torch.testing.assert_close(weights, REDUCTIONS[per](expected).float(), atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("per", REDUCTIONS)
+def test_a_huge_score_takes_all_of_its_row(usual_backend, per):
+    q, k, _ = usual_backend.inputs(1, 2, 200, 140, 128)
+    q[..., 1:], k[..., 0] = 0, torch.arange(-70, 70) * 2.0**30  # the products are exact, and scaling them rounds
+    expected = dense_weights(q.double(), k.double()).float()
+    torch.testing.assert_close(pliant.attention_weights(q, k, per=per), REDUCTIONS[per](expected), atol=1e-4, rtol=1e-4)
 
 
 def test_a_mod_that_cannot_be_compiled():

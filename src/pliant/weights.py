@@ -51,7 +51,7 @@ def attention_weights(
         query, key = call.query.detach(), call.key.detach()
         call = call._replace(query=query, key=key, value=key, settings=call.settings._replace(wants_lse=True))
         lse = attend(call._replace(value=key[..., :_NARROW])).lse if lse is None else validation.checked_lse(lse, query)
-        lse = lse.detach().masked_fill(lse < -coarse_lse(lse.dtype), -math.inf)
+        lse = lse.detach().masked_fill(lse < -coarse_lse(lse.dtype), math.inf)  # under which every weight is 0
         weights = attend(call._replace(settings=call.settings._replace(weights=per), sinks=None, lse=lse)).out
     if per == "index" and block_mask is not None and block_mask.shape[0] != len(weights):
         return weights.sum(0, keepdim=True)

@@ -64,7 +64,7 @@ class Weigher {
 
   void add_panel(const Panel& panel) {
     queries.read(panel);
-    for (int i = 0; i < panel.count; ++i) read_lse(lse[i], p, job.lse, panel.q_tiles[i], -INFINITE);
+    for (int i = 0; i < panel.count; ++i) read_lse(lse[i], p, job.lse, panel.q_tiles[i]);
     for_each_tile(p, panel, part, [&](Span tile) { add_tiles(panel, tile); });
   }
 

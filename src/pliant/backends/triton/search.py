@@ -143,7 +143,8 @@ class Search(NamedTuple):
             *mods[:3], *widths, *masking, kind.wide, self._precision(config), *sides, *policies, **variation
         )
         arguments = *self._example_operands(), self._example_call(), static
-        options = Options(config.warps, self._stages(config), mods.may_fuse, static.starts_early)
+        may_fuse = mods.may_fuse and not self.variation.weights  # whose scores must round as the peak in lse did
+        options = Options(config.warps, self._stages(config), may_fuse, static.starts_early)
         return self.gpu.kernel(self._function(), arguments, options), static
 
     def _function(self) -> Any:

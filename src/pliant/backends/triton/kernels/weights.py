@@ -13,18 +13,14 @@ from .rows import rows_at
 from .schedule import FULL
 from .sweep import Call, Position, Tile, keys_in, logits_of, own_keys, sweep, sweep_queries
 
+_PARTIAL_SUMS = tl.constexpr(8)  # of each key. Threads hold a product's columns in eights, so they exchange none.
+
 
 class Weighing(NamedTuple):
-    """Both are contiguous. `found` starts as zeros wherever the mask may skip."""
+    """Both are contiguous. A row that weighs nothing has an lse of `+inf`. `found` is 0 wherever the mask may skip."""
 
     lse: Pointer
     found: Pointer
-
-
-@triton.jit
-def _shift(weighing: Weighing, row: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    lse = tl.load(weighing.lse + row, exists, other=float("-inf"))
-    return tl.where(lse == float("-inf"), float("inf"), lse)
 
 
 @triton.jit
@@ -82,7 +78,7 @@ def weigh_rows(inputs: Operands, weighing: Weighing, call: Call, static: tl.cons
     """Finds the weight of each pair, or else a row of sums by entry for each program."""
     own, listed = own_queries(call, static)
     query = rows.load(rows_at(inputs.query, own.b, own.h, own.q, static.wide), own.exists, static.qk_width)
-    shift = _shift(weighing, statistics_at(call, own.b, own.h, own.q), own.exists)
+    shift = tl.load(weighing.lse + statistics_at(call, own.b, own.h, own.q), own.exists, other=float("inf"))
     held = inputs, weighing.found, call, own, query, shift
     sweep(_meet_keys, tl.zeros((), tl.float32), held, listed, call.kv_len, static)
 
@@ -92,9 +88,12 @@ def _meet_queries(sums: tl.tensor, held: tl.tuple, tile: Tile, kind: tl.constexp
     inputs, weighing, call, b, h, kv, key = held
     q = tile.positions
     query = rows.load(rows_at(inputs.query, b, h, q[:, None], static.wide), tile.exists[:, None], static.qk_width)
-    shift = _shift(weighing, statistics_at(call, b, h, q), tile.exists)[None, :]
+    # A thread has a load for each of its columns, and constant offsets spare each an addition.
+    start, offsets = (0, q) if static.entry_size else (tile.start, tl.arange(0, static.inner))
+    shift = tl.load(weighing.lse + statistics_at(call, b, h, start) + offsets, tile.exists, other=float("inf"))[None, :]
     at = Position(b, h, q[None, :], kv)
-    return sums + tl.sum(_weights(rows.all_pairs(key, query, static), shift, call, at, tile, kind, static), 1)
+    weights = _weights(rows.all_pairs(key, query, static), shift, call, at, tile, kind, static)
+    return sums + tl.sum(tl.reshape(weights, (static.outer, static.inner // _PARTIAL_SUMS, _PARTIAL_SUMS)), 1)
 
 
 @triton.jit
@@ -105,5 +104,6 @@ def weigh_keys(inputs: Operands, weighing: Weighing, call: Call, static: tl.cons
     b, h = owner // call.heads, owner % call.heads
     key = rows.load(rows_at(inputs.key, b, h // call.group, kv, static.wide), exists, static.qk_width)
     held = inputs, weighing, call, b, h, tl.minimum(kv, call.kv_len - 1), key
-    sums = sweep_queries(_meet_queries, tl.zeros((static.outer,), tl.float32), held, call, b, h, tile, static)
-    tl.store(weighing.found + owner.to(tl.int64) * call.kv_len + kv, sums[:, None], exists)
+    sums = tl.zeros((static.outer, _PARTIAL_SUMS), tl.float32)
+    sums = sweep_queries(_meet_queries, sums, held, call, b, h, tile, static)
+    tl.store(weighing.found + owner.to(tl.int64) * call.kv_len + kv, tl.sum(sums, 1)[:, None], exists)
