@@ -73,6 +73,23 @@ def test_tuning_results(cache, monkeypatch, name, is_deterministic):
     assert len(choices) >= 3 and all(choice.is_timed for choice in choices)
 
 
+def test_amperes_tuning_results_are_named_by_the_same_code_as_hoppers(monkeypatch):
+    pytest.importorskip("triton")
+    from triton_stand_ins import CHIPS, StandIn
+
+    from pliant.backends.triton.search import Search
+
+    digests, build, bias = [], Search.build, torch.zeros(512)
+    monkeypatch.setattr(Search, "build", lambda x, *rest: digests.append(next(x.identities())[2]) or build(x, *rest))
+    monkeypatch.setattr(plans, "raises_on", lambda device: False)
+    for chip in "sm_80", "sm_90":
+        gpu, inputs = StandIn(CHIPS[chip]), torch.zeros(3, 1, 2, 512, 64, dtype=torch.bfloat16)
+        gpu.load = gpu.launch = lambda *_: None
+        with gpu.installed():
+            pliant.flex_attention(*inputs, lambda s, b, h, q, k: s + bias[k], kernel_options={"BACKEND": "TRITON"})
+    assert len(digests) == 2 and digests[0] == digests[1]
+
+
 FIRST_RELEASE = {
     "f62b07cfcc378a199d5bf2cfe280df3960cf8ec9.tuned": b"ForwardConfig(tile_queries=128, tile_keys=64, "
     b"overlaps_values=True, max_strips=1, stages=2, query_stages=1)",

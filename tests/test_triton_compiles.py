@@ -220,8 +220,10 @@ def test_the_gradient_of_a_capture_gets_room_on_a_geforce_alone():
 
 
 @pytest.mark.parametrize("gpu", ["sm_80"], indirect=True)
-def test_a_causal_mask_gets_the_tilings_that_were_measured_for_ampere(gpu):
-    attend((128, 128), mask_mod=causal)
+def test_a_document_mask_gets_the_tilings_that_were_measured_for_ampere(gpu):
+    ids = torch.arange(256) // 50
+    attend((128, 128), mask_mod=lambda b, h, q, k: (q >= k) & (ids[q] == ids[k]))
+    assert "ld.global.nc.u64" in next(x for x in gpu.launched if x.name == "attend").asm["ptx"]
     assert [kernel.metadata.num_warps for kernel in gpu.launched if kernel.name in TRAINING] == [4, 4, 4]
 
 

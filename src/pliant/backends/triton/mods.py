@@ -51,6 +51,7 @@ def render_mods(
     softmax: bool = True,
     is_indexed: bool = False,
     tangent: Node | None = None,
+    gathers_vectors: bool = False,
 ) -> RenderedMods:
     """Renders the mods and their derivatives.
 
@@ -76,7 +77,7 @@ def render_mods(
         graphs[f"amount{index}"] = (*_SCORED, "grad"), amount
         graphs[f"offset{index}"] = _SCORED, offset
     sources = [] if streamed is None else _take_out_invariants(graphs, streamed, program)
-    sources += [render_function(name, *graph, program.layouts) for name, graph in graphs.items()]
+    sources += [render_function(name, *graph, program.layouts, gathers_vectors) for name, graph in graphs.items()]
     functions = Functions(render_module(sources, direct_gather, coarse_tanh))
     targets = tuple(_target(functions, trained, streamed, is_indexed, *x) for x in enumerate(derivative.scatters))
     is_linear = slope is named_input("grad", slope.dtype)

@@ -215,7 +215,9 @@ class Search(NamedTuple):
         direct_gather = gpu.has_ptx and not 100 <= gpu.chip.target.arch < 120
         coarse_tanh = gpu.has_ptx and kind.dtype == torch.bfloat16
         axis = (Axis.HEAD if self.extras.streams_heads else Axis.BATCH) if kind.work.role.streams else None
-        varied = self.variation.softmax, self.variation.entry_size > 0, self.tangent
+        # Staging a row or a column takes registers that Ampere's forward tilings lack. Records name the staged form.
+        gathers_vectors = tilings.is_ampere(gpu.chip) and kind.work.role is Role.FORWARD and not self.program.folds_base
+        varied = self.variation.softmax, self.variation.entry_size > 0, self.tangent, gathers_vectors
         return render_mods(
             self.program, kind.trained, kind.scale_is_positive, direct_gather, coarse_tanh, axis, *varied
         )

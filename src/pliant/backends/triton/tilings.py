@@ -97,20 +97,19 @@ _IN_BFLOAT16_PRODUCTS = {  # for float32 on Hopper, by role and head size
 }
 # These won sweeps with Ampere's instructions, on Hopper cards. They leave registers only for light mods.
 _FIRST_ON_AMPERE = {
+    (Role.FORWARD, 64): Tiling(128, 64, 4, 3),
     (Role.FORWARD, 128): Tiling(128, 32, 4, 2),
     (Role.QUERY_GRADIENTS, 64): Tiling(128, 64, 4, 3),
     (Role.QUERY_GRADIENTS, 128): Tiling(64, 64, 4, 2),
     (Role.KEY_GRADIENTS, 64): Tiling(128, 32, 4, 2),
     (Role.KEY_GRADIENTS, 128): Tiling(64, 64, 4, 2),
 }
-_FIRST_ON_AMPERE_WITH_MODS = _FIRST_ON_AMPERE | {(Role.FORWARD, 128): Tiling(128, 128, 8, 2)}
-_CAUSAL_MASK, LIGHT_MODS = 6, 12  # operations on each score
+LIGHT_MODS = 12  # operations on each score
 
 
 def _measured_first(work: Work, chip: Chip, heft: int) -> Tiling | None:
-    is_ampere = chip.target.backend == "cuda" and 80 <= chip.target.arch < 90 and heft <= LIGHT_MODS
-    on_ampere = _FIRST_ON_AMPERE if heft <= _CAUSAL_MASK else _FIRST_ON_AMPERE_WITH_MODS
-    firsts = _FIRST_ON_HOPPER if chip.target.arch == 90 else on_ampere if is_ampere else {}
+    on_ampere = _FIRST_ON_AMPERE if is_ampere(chip) and heft <= LIGHT_MODS else {}
+    firsts = _FIRST_ON_HOPPER if chip.target.arch == 90 else on_ampere
     return firsts.get((work.role, max(64, 1 << (max(work.columns) - 1).bit_length()))) if work.itemsize == 2 else None
 
 
@@ -188,6 +187,11 @@ def _cost(tiling: Tiling, work: Work, chip: Chip) -> float:
     cost = (1 / 16 + 2 / tiling.outer + 1 / tiling.inner) * (1 + waiting / 2) * (1.4 if tiling.twice else 1)
     misses_tcgen05 = _has_tensor_memory(chip) and work.itemsize == 2 and tiling.outer < 64  # and gets `mma.sync`
     return 2 * cost if misses_tcgen05 else cost
+
+
+def is_ampere(chip: Chip) -> bool:
+    """Ada counts too."""
+    return chip.target.backend == "cuda" and 80 <= chip.target.arch < 90
 
 
 def _is_amd(chip: Chip) -> bool:

@@ -22,9 +22,14 @@ def render_module(functions: Iterable[str], direct_gather: bool = False, coarse_
     return "\n\n".join([f"{support} *\n{support} {tanh}_tanh as fast_tanh, {gather}_gather as gather\n", *functions])
 
 
-def render_function(name: str, arguments: Sequence[str], result: Node, layouts: Sequence[Layout]) -> str:
-    """Renders a function of the packed captures and of `arguments`, the inputs that `result` may read."""
-    body = _Body(layouts)
+def render_function(
+    name: str, arguments: Sequence[str], result: Node, layouts: Sequence[Layout], gathers_vectors: bool = False
+) -> str:
+    """Renders a function of the packed captures and of `arguments`, the inputs that `result` may read.
+
+    Whole tiles are read by `gather`. With `gathers_vectors`, so are rows and columns.
+    """
+    body = _Body(layouts, gathers_vectors)
     returned = body.emit(result)
     head = f"@triton.jit\ndef {name}({', '.join(['captures', *arguments])}):\n"
     return f"{head}{''.join(body.lines)}    return {returned}\n"
@@ -58,6 +63,10 @@ def _literal(value: Number, dtype: torch.dtype) -> str:
 
 
 class _Body(Body):
+    def __init__(self, layouts: Sequence[Layout], gathers_vectors: bool) -> None:
+        super().__init__(layouts)
+        self.gathers_vectors = gathers_vectors
+
     def _define(self, node: Node, args: list[str]) -> str:
         expression = self._expression(node, args)  # which may add lines, so it goes before the name
         name = f"v{len(self.lines)}"
@@ -78,7 +87,8 @@ class _Body(Body):
                 place = 1 + dimension + (self.layouts[slot].rank if node.op == "stride" else 0)
                 return f"captures[{slot}][{place}].to({held})"
             case "load":
-                slot, load = node.value[0], "gather" if varies_by_score(node) else "tl.load"
+                gathers = varies_by_score(node) or (self.gathers_vectors and node.reads & Axis.POSITION)
+                slot, load = node.value[0], "gather" if gathers else "tl.load"
                 return f"{load}(captures[{slot}][0] + {self.emit(element_offset(node, self.layouts[slot]))}).to({held})"
             case "cast":
                 return f"{args[0]}.to({held})"
