@@ -129,7 +129,7 @@ struct Unnormalised : RowSums {
 
 constexpr Real COARSE_LSE = 1ull << (sizeof(Real) == 4 ? 24 : 53);  // as backends/spec.py explains
 
-// Reads a query tile's lse for `Weight`. Spare lanes, and rows below `lowest`, get `-inf` and so see nothing.
+// Reads a query tile's lse for `Weight`. Spare lanes, and rows below `-COARSE_LSE`, get `-inf` and so see nothing.
 inline void read_lse(Real* to, const Problem& p, const Real* lse, const QueryTile& q_tile) {
   fill(to, QUERIES, -INFINITE);
   for (int lane = 0; lane < q_tile.lanes(); ++lane) {
