@@ -97,7 +97,6 @@ _IN_BFLOAT16_PRODUCTS = {  # for float32 on Hopper, by role and head size
 }
 # These won sweeps with Ampere's instructions, on Hopper cards. They leave registers only for light mods.
 _FIRST_ON_AMPERE = {
-    (Role.FORWARD, 64): Tiling(128, 64, 4, 3),
     (Role.FORWARD, 128): Tiling(128, 32, 4, 2),
     (Role.QUERY_GRADIENTS, 64): Tiling(128, 64, 4, 3),
     (Role.QUERY_GRADIENTS, 128): Tiling(64, 64, 4, 2),
