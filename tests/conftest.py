@@ -16,6 +16,8 @@ sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))  # for `ampere`, 
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 WANTS_STAND_IN = os.environ.get("PLIANT_STAND_IN") and not IS_INTERPRETED
+if WANTS_STAND_IN:
+    importlib.import_module("triton_stand_ins")  # which subclasses the `Gpu` that is about to be replaced
 STAND_IN = importlib.import_module("ampere").install_if_asked() if WANTS_STAND_IN else None
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and not STAND_IN and torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)

@@ -3,6 +3,9 @@
 # ruff: noqa: E402
 
 import os
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -102,6 +105,14 @@ def test_the_switch_is_never_ignored(monkeypatch, name, words):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises((ValueError, RuntimeError), match=words):
         ampere.install_if_asked()
+
+
+def test_the_tests_can_be_collected_in_this_mode():
+    on_hopper = "from torch import cuda; cuda.is_available = lambda: True; cuda.get_device_capability = lambda: (9, 0)"
+    collect = "import pytest, sys; sys.exit(pytest.main(['--collect-only', '-q', sys.argv[1]]))"
+    command = [sys.executable, "-c", f"{on_hopper}; {collect}", Path(__file__).with_name("test_triton.py")]
+    done = subprocess.run(command, env=os.environ | {"PLIANT_STAND_IN": "sm_86"}, capture_output=True, text=True)
+    assert done.returncode == 0 and "stood in for sm_86" in done.stdout, done.stdout
 
 
 def test_the_report_names_the_mode_and_holds_it_to_its_own_targets():
