@@ -82,9 +82,16 @@ def test_compiled_and_mapped(varied):
     torch.testing.assert_close(torch.vmap(model, (0, None, None))(torch.stack([-q, q]), k, bias)[1], expected)
 
 
+def test_a_row_that_a_huge_bias_hides_weighs_nothing():
+    q, k = torch.randn(2, 1, 1, 3, 8)
+    score_mod = lambda s, b, h, i, j: torch.where(i == 0, torch.finfo(s.dtype).min, s)
+    weights = pliant.attention_weights(q, k, score_mod, kernel_options={"BACKEND": "REFERENCE"})
+    torch.testing.assert_close(weights.sum(-1).flatten(), torch.tensor([0.0, 1.0, 1.0]))
+
+
 @pytest.mark.parametrize("per", REDUCTIONS)
 @pytest.mark.parametrize("bias", [-1e30, -math.inf])
-def test_a_row_that_a_huge_bias_hides_weighs_nothing(varied, per, bias):
+def test_a_hidden_row_weighs_nothing_on_any_back_end(varied, per, bias):
     q, k, _ = varied.inputs(1, 1, 3, 70, 16)
     score_mod = lambda s, b, h, i, j: torch.where(i == 0, bias, s)
     expected = dense_weights(q.double(), k.double())

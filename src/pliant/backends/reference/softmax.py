@@ -22,8 +22,10 @@ def hide(scores: Tensor, visible: Tensor, poisoned: Tensor, tile: Tile) -> Tenso
 
 
 def weights_of(scores: Tensor, lse: Tensor | None) -> Tensor:
-    """Takes final scores, and their rows' lse as a column, or None if there is no softmax."""
-    weights = scores if lse is None else (scores - lse.masked_fill(lse.isneginf(), math.inf)).exp()
+    """Takes final scores, and their rows' lse as a column (`+inf` in a row that weighs nothing), or None if there is no
+    softmax.
+    """
+    weights = scores if lse is None else (scores - lse).exp()
     return torch.where(scores.isneginf(), 0, weights)
 
 
